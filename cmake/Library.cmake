@@ -1,0 +1,67 @@
+# The library, built from object libraries so that the tests can link it a second time with
+# software versions of the instructions that a CPU may lack.
+
+find_package(Threads REQUIRED)
+set(bandattn_links Threads::Threads m)
+if(BANDATTN_OPENMP)
+  find_package(OpenMP COMPONENTS C)
+endif()
+if(BANDATTN_OPENMP AND OpenMP_C_FOUND)
+  list(APPEND bandattn_links OpenMP::OpenMP_C)
+endif()
+
+function(bandattn_objects target)
+  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/src/)
+  add_library(${target} OBJECT ${ARGN})
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+endfunction()
+
+# Only these files get instruction-set flags. The rest runs on any CPU of the architecture.
+function(bandattn_kernels target isa)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "VEC" "SOURCES;FLAGS")
+  if(NOT arg_SOURCES)
+    set(arg_SOURCES prefill.c decode.c)
+  endif()
+  list(TRANSFORM arg_SOURCES PREPEND cpu/kernels/)
+  bandattn_objects(${target} ${arg_SOURCES})
+  target_compile_definitions(${target} PRIVATE BA_ISA=${isa} BA_VEC_${arg_VEC})
+  target_compile_options(${target} PRIVATE ${arg_FLAGS})
+endfunction()
+
+bandattn_objects(bandattn_common
+  api/attention.c api/check_args.c api/check_band.c api/context.c api/error.c api/key_ranges.c
+  api/overlap.c api/tensor.c
+  cpu/dispatch.c cpu/forward.c cpu/plan.c cpu/task.c
+  reference/reference.c
+  runtime/isa.c runtime/threads.c)
+target_link_libraries(bandattn_common PRIVATE ${bandattn_links})
+bandattn_objects(bandattn_cpu runtime/cpu.c)
+bandattn_kernels(bandattn_portable portable VEC PORTABLE)
+set(bandattn_parts bandattn_common bandattn_cpu bandattn_portable)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(bandattn_x86 ON)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
+  bandattn_kernels(bandattn_avx2 avx2 VEC AVX2 FLAGS ${avx2})
+  bandattn_kernels(bandattn_avx512 avx512 VEC AVX512 FLAGS ${avx512})
+  bandattn_kernels(bandattn_amx amx VEC AVX512 SOURCES amx.c
+                   FLAGS ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
+  list(APPEND bandattn_parts bandattn_avx2 bandattn_avx512 bandattn_amx)
+endif()
+
+function(bandattn_library target type)
+  add_library(${target} ${type})
+  foreach(part IN LISTS ARGN)
+    target_sources(${target} PRIVATE $<TARGET_OBJECTS:${part}>)
+  endforeach()
+  target_include_directories(${target} INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  target_link_libraries(${target} PRIVATE ${bandattn_links})
+endfunction()
+
+bandattn_library(bandattn SHARED ${bandattn_parts})
+bandattn_library(bandattn_static STATIC ${bandattn_parts})
+set_target_properties(bandattn PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+set_target_properties(bandattn_static PROPERTIES OUTPUT_NAME bandattn EXPORT_NAME static)
+add_library(bandattn::bandattn ALIAS bandattn)
+add_library(bandattn::static ALIAS bandattn_static)

@@ -1,0 +1,23 @@
+/* From the caller's arguments to one checked problem. */
+#ifndef BA_API_CHECK_ARGS_H
+#define BA_API_CHECK_ARGS_H
+
+#include "api/error.h"
+#include "core/problem.h"
+
+typedef enum ba_purpose { BA_FOR_KERNELS, BA_FOR_REFERENCE, BA_FOR_WEIGHTS } ba_purpose;
+
+typedef struct ba_call {
+    ba_purpose purpose;
+    bandattn_args args; /* our own copy, at our own size */
+    ba_problem problem; /* for weights, `out` is the matrix */
+} ba_call;
+
+/* The first half: sizes and types, without a look at any tensor's memory. */
+bandattn_status ba_check_sizes(const bandattn_args *args, ba_purpose purpose, ba_call *call,
+                               bandattn_error *error);
+
+/* The second half: everything else. For weights, put the matrix in `args.out` before it. */
+bandattn_status ba_check_contents(ba_call *call, bandattn_error *error);
+
+#endif

@@ -1,0 +1,16 @@
+#ifndef BA_API_CONTEXT_H
+#define BA_API_CONTEXT_H
+
+#include "api/error.h"
+#include "runtime/threads.h"
+
+struct bandattn_context {
+    ba_threads threads;
+    int max_isa;
+};
+
+/* The settings for one call: NULL becomes the default context, and the thread count is final. */
+bandattn_status ba_resolve_context(const bandattn_context *given, bandattn_context *context,
+                                   bandattn_error *error);
+
+#endif

@@ -1,0 +1,23 @@
+#ifndef BA_API_ERROR_H
+#define BA_API_ERROR_H
+
+#include <inttypes.h>
+
+#include "core/base.h"
+
+#define I64 "%" PRId64
+
+__attribute__((format(printf, 2, 3), cold)) void ba_describe(bandattn_error *error,
+                                                             const char *format, ...);
+
+/* Each yields its status, with the message in the caller's `error`. */
+#define BA_FAIL(status, ...) (ba_describe(error, __VA_ARGS__), (bandattn_status)(status))
+#define BA_BAD_VALUE(...) BA_FAIL(BANDATTN_BAD_VALUE, __VA_ARGS__)
+
+#define BA_TRY(call)                                                                               \
+    do {                                                                                           \
+        const bandattn_status tried = (call);                                                      \
+        if (tried != BANDATTN_OK) return tried;                                                    \
+    } while (0)
+
+#endif

@@ -1,0 +1,70 @@
+/* The band: from a description of the mask to ranges of keys. Every kernel goes through here. */
+#ifndef BA_CORE_BAND_H
+#define BA_CORE_BAND_H
+
+#include "core/view.h"
+
+/* A bound that hides nothing, yet is safe to add to a position. */
+#define BA_UNBOUNDED (INT64_C(1) << 40)
+
+typedef struct ba_band {
+    int64_t left, right;
+    int64_t sink_tokens; /* 0 if `left` is unbounded */
+    int64_t chunk;       /* 0: none */
+    ba_view key_range;   /* (B, Sq, 2) */
+} ba_band;
+
+/* One sequence, with every default and the alignment resolved. */
+typedef struct ba_sequence {
+    int64_t index;
+    int64_t q_offset, q_len;
+    int64_t kv_start, kv_len, kv_origin;
+} ba_sequence;
+
+/* The positions lo <= j < hi. It is empty if lo >= hi. */
+typedef struct ba_range {
+    int64_t lo, hi;
+} ba_range;
+
+/* Keys fall into two parts, cut at kv_start + sink_tokens. In each a query sees a single range,
+ * so kernels know nothing of sink tokens and never cross the gap behind them. */
+enum { BA_SINK_PART, BA_MAIN_PART, BA_PARTS };
+
+BA_INLINE int64_t ba_range_size(ba_range r) { return ba_max(r.hi - r.lo, 0); }
+
+BA_INLINE ba_range ba_intersect(ba_range a, ba_range b) {
+    const ba_range r = {ba_max(a.lo, b.lo), ba_min(a.hi, b.hi)};
+    return r;
+}
+
+/* Covers what the queries first..last see of a part, before key_range. Both ends of a query's
+ * range grow with its position, so every key inside is in use and safe to read. */
+BA_INLINE ba_range ba_band_hull(const ba_band *band, const ba_sequence *seq, int part,
+                                int64_t first, int64_t last) {
+    const int64_t p0 = seq->q_offset + first, p1 = seq->q_offset + last;
+    const int64_t cut = seq->kv_start + band->sink_tokens;
+    ba_range r = {ba_max(seq->kv_start, seq->kv_origin), ba_min(seq->kv_len, p1 + band->right + 1)};
+    if (part == BA_SINK_PART)
+        r.hi = ba_min(r.hi, cut);
+    else
+        r.lo = ba_max(r.lo, ba_max(cut, p0 - band->left));
+    if (band->chunk) {
+        const int64_t start = seq->kv_start, chunk = band->chunk;
+        r.lo = ba_max(r.lo, start + ba_floor_div(p0 - start, chunk) * chunk);
+        r.hi = ba_min(r.hi, start + (ba_floor_div(p1 - start, chunk) + 1) * chunk);
+    }
+    return r;
+}
+
+/* Exactly what query i < q_len sees of a part. */
+BA_INLINE ba_range ba_band_keys(const ba_band *band, const ba_sequence *seq, int part, int64_t i) {
+    const ba_range keys = ba_band_hull(band, seq, part, i, i);
+    if (!band->key_range.dtype) return keys;
+    const ba_range own = {
+        ba_min(ba_index_at(&band->key_range, seq->index, i, 0), BA_UNBOUNDED),
+        ba_max(ba_index_at(&band->key_range, seq->index, i, 1), -BA_UNBOUNDED),
+    };
+    return ba_intersect(keys, own);
+}
+
+#endif

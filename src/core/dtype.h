@@ -1,0 +1,84 @@
+/* Number formats, one element at a time. Rounding is to nearest, ties to even. */
+#ifndef BA_CORE_DTYPE_H
+#define BA_CORE_DTYPE_H
+
+#include <math.h>
+#include <string.h>
+
+#include "core/base.h"
+
+BA_INLINE int ba_dtype_size(int32_t dtype) {
+    switch (dtype) {
+    case BANDATTN_BOOL: return 1;
+    case BANDATTN_F16:
+    case BANDATTN_BF16: return 2;
+    case BANDATTN_F32:
+    case BANDATTN_I32: return 4;
+    default: return 8;
+    }
+}
+
+BA_INLINE float ba_float_of_bits(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+BA_INLINE uint32_t ba_bits_of_float(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+BA_INLINE float ba_from_bf16(uint16_t h) { return ba_float_of_bits((uint32_t)h << 16); }
+
+BA_INLINE uint16_t ba_to_bf16(float x) {
+    const uint32_t bits = ba_bits_of_float(x);
+    if (x != x) return (uint16_t)(bits >> 16 | 0x40); /* rounding could carry a NaN to infinity */
+    return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+/* Neither f16 conversion forms an f32 subnormal, so both are exact when those are flushed. */
+BA_INLINE float ba_from_f16(uint16_t h) {
+    const uint32_t sign = (uint32_t)(h & 0x8000) << 16, rest = h & 0x7fffU;
+    if (rest < 0x400) return ba_float_of_bits(sign | ba_bits_of_float((float)rest * 0x1p-24f));
+    const uint32_t rebias = rest < 0x7c00 ? 127 - 15 : 255 - 31;
+    return ba_float_of_bits(sign | ((rest << 13) + (rebias << 23)));
+}
+
+BA_INLINE uint16_t ba_to_f16(float x) {
+    const uint32_t sign = ba_bits_of_float(x) >> 16 & 0x8000;
+    const float size = fabsf(x);
+    if (x != x) return (uint16_t)(sign | 0x7e00);
+    if (size >= 65520.0f) return (uint16_t)(sign | 0x7c00);
+    /* Next to 0.5 an f32 has the spacing of f16 subnormals, so the addition does the rounding. */
+    if (size < 0x1p-14f) return (uint16_t)(sign | (ba_bits_of_float(size + 0.5f) & 0x7ff));
+    const uint32_t bits = ba_bits_of_float(size) - ((uint32_t)(127 - 15) << 23);
+    return (uint16_t)(sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13);
+}
+
+/* A bool loads as the bias that it stands for: 0 keeps a key and -inf hides it. */
+BA_INLINE double ba_load_real(const void *p, int32_t dtype) {
+    switch (dtype) {
+    case BANDATTN_F32: return *(const float *)p;
+    case BANDATTN_F16: return ba_from_f16(*(const uint16_t *)p);
+    case BANDATTN_BF16: return ba_from_bf16(*(const uint16_t *)p);
+    case BANDATTN_BOOL: return *(const uint8_t *)p ? 0.0 : -INFINITY;
+    default: return *(const double *)p;
+    }
+}
+
+BA_INLINE void ba_store_real(void *p, int32_t dtype, double x) {
+    switch (dtype) {
+    case BANDATTN_F32: *(float *)p = (float)x; break;
+    case BANDATTN_F16: *(uint16_t *)p = ba_to_f16((float)x); break;
+    case BANDATTN_BF16: *(uint16_t *)p = ba_to_bf16((float)x); break;
+    default: *(double *)p = x;
+    }
+}
+
+BA_INLINE int64_t ba_load_index(const void *p, int32_t dtype) {
+    return dtype == BANDATTN_I32 ? *(const int32_t *)p : *(const int64_t *)p;
+}
+
+#endif

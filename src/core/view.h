@@ -1,0 +1,25 @@
+/* A checked tensor. Its shape lives in the problem, and a broadcast axis has stride 0. */
+#ifndef BA_CORE_VIEW_H
+#define BA_CORE_VIEW_H
+
+#include "core/dtype.h"
+
+typedef struct ba_view {
+    char *data;
+    int32_t dtype;     /* 0: absent */
+    int64_t stride[4]; /* in bytes */
+} ba_view;
+
+BA_INLINE char *ba_at(const ba_view *t, int64_t i0, int64_t i1, int64_t i2, int64_t i3) {
+    return t->data + (i0 * t->stride[0] + i1 * t->stride[1] + i2 * t->stride[2] + i3 * t->stride[3]);
+}
+
+BA_INLINE double ba_real_at(const ba_view *t, int64_t i0, int64_t i1) {
+    return ba_load_real(ba_at(t, i0, i1, 0, 0), t->dtype);
+}
+
+BA_INLINE int64_t ba_index_at(const ba_view *t, int64_t i0, int64_t i1, int64_t i2) {
+    return ba_load_index(ba_at(t, i0, i1, i2, 0), t->dtype);
+}
+
+#endif

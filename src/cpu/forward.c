@@ -1,0 +1,84 @@
+/* Lays out the workspace, and has each worker draw tasks until none is left. */
+#include "cpu/forward.h"
+
+#include "cpu/fold_tree.h"
+#include "cpu/task.h"
+#include "runtime/arena.h"
+#include "runtime/float_mode.h"
+
+typedef struct job {
+    ba_shared shared;
+    ba_kernels kernels;
+    ba_plan_limits limits;
+    ba_plan plan;
+    char *workers;
+    size_t worker_bytes;
+    _Alignas(BA_LINE) _Atomic int64_t next_task;
+} job;
+
+static ba_worker lay_out_worker(const job *j, ba_arena *arena) {
+    const ba_problem *p = j->shared.problem;
+    const int rows = j->limits.rows;
+    const size_t prefill = j->kernels.prefill->scratch_bytes(p->dim, p->v_dim);
+    const size_t decode = j->kernels.decode->scratch_bytes(p->dim, p->v_dim);
+    ba_worker w;
+    w.keys = ba_take(arena, rows, sizeof *w.keys);
+    w.row_at = ba_take(arena, rows, sizeof *w.row_at);
+    w.lo = ba_take(arena, rows, sizeof *w.lo);
+    w.hi = ba_take(arena, rows, sizeof *w.hi);
+    w.slopes = ba_take(arena, rows, sizeof *w.slopes);
+    w.position = ba_take(arena, rows, sizeof *w.position);
+    w.scratch = ba_take(arena, 1, prefill > decode ? prefill : decode);
+    w.queries = ba_take(arena, rows * ba_round_up(p->dim, BA_CHANNEL_PAD), sizeof(float));
+    w.states = ba_take(arena, ba_fold_depth(p->kv_size) * j->shared.state_floats, sizeof(float));
+    return w;
+}
+
+static void lay_out(job *j, const ba_problem *p, int max_isa, int32_t threads, ba_arena *arena) {
+    j->kernels = ba_choose_kernels(max_isa, p->compute);
+    j->limits = ba_limits_of(p, &j->kernels, threads);
+    j->shared.problem = p;
+    j->shared.state_floats = j->limits.rows * (2 + ba_round_up(p->v_dim, BA_CHANNEL_PAD));
+
+    ba_arena one = {0};
+    lay_out_worker(j, &one);
+    j->worker_bytes = one.used;
+    j->plan.sequences = ba_take(arena, p->batch, sizeof *j->plan.sequences);
+    j->shared.arrived = ba_take(arena, j->limits.slots, sizeof *j->shared.arrived);
+    j->workers = ba_take(arena, threads, j->worker_bytes);
+    j->shared.slots = ba_take(arena, j->limits.slots * j->shared.state_floats, sizeof(float));
+}
+
+static void work(void *data, int32_t index) {
+    job *j = data;
+    ba_arena arena = {j->workers + (size_t)index * j->worker_bytes, 0};
+    const ba_worker worker = lay_out_worker(j, &arena);
+    const ba_sequence_plan *plan = j->plan.sequences;
+    const ba_float_mode mode = ba_swap_float_mode(BA_KERNEL_FLOAT_MODE);
+    for (int64_t next; (next = j->next_task++) < j->plan.tasks;) {
+        while (next >= plan->first_task + plan->tasks)
+            plan++;
+        const ba_task task = ba_task_of(j->shared.problem, plan, next - plan->first_task);
+        ba_run_task(&j->shared, &worker, &task);
+    }
+    ba_swap_float_mode(mode);
+}
+
+size_t ba_forward_workspace(const ba_problem *p, int max_isa, int32_t threads) {
+    job j;
+    ba_arena arena = {0};
+    lay_out(&j, p, max_isa, threads, &arena);
+    return arena.used + BA_LINE;
+}
+
+void ba_forward(const ba_problem *p, int max_isa, const ba_threads *threads, void *workspace) {
+    job j;
+    ba_arena arena = ba_arena_on(workspace);
+    lay_out(&j, p, max_isa, threads->count, &arena);
+    j.shared.scoring = ba_scoring_of(p);
+    j.plan = ba_make_plan(p, &j.kernels, threads->count, j.plan.sequences);
+    for (int slot = 0; slot < j.plan.slots; slot++)
+        atomic_init(&j.shared.arrived[slot], 0);
+    atomic_init(&j.next_task, 0);
+    ba_parallel_for(threads, j.plan.workers, work, &j);
+}

@@ -1,0 +1,105 @@
+/* The one place where kernels read and write the caller's tensors: any type, any stride, and never
+ * a byte past the end of a row. */
+#ifndef BA_CPU_ROWS_H
+#define BA_CPU_ROWS_H
+
+#include "cpu/kernels/kernel.h"
+#include "cpu/kernels/vec.h"
+
+INLINE int min_int(int a, int b) { return a < b ? a : b; }
+INLINE int max_int(int a, int b) { return a > b ? a : b; }
+INLINE int round_up(int a, int b) { return (a + b - 1) / b * b; }
+
+INLINE char *row_at(const ba_rows *rows, int i, int e) {
+    return rows->at[i] + (rows->offset + e * rows->step);
+}
+
+INLINE bool rows_are_dense(const ba_rows *rows) { return rows->step == ba_dtype_size(rows->dtype); }
+
+INLINE vec vec_load_as(const void *p, int32_t dtype) {
+    switch (dtype) {
+    case BANDATTN_F32: return vec_load(p);
+    case BANDATTN_F16: return vec_load_f16(p);
+    case BANDATTN_BF16: return vec_load_bf16(p);
+    default: return vec_load_bool(p);
+    }
+}
+
+INLINE void vec_store_as(void *p, int32_t dtype, vec v) {
+    switch (dtype) {
+    case BANDATTN_F32: vec_store(p, v); break;
+    case BANDATTN_F16: vec_store_f16(p, v); break;
+    default: vec_store_bf16(p, v);
+    }
+}
+
+static __attribute__((noinline, unused)) void gather(float *to, const char *from, ptrdiff_t step,
+                                                     int32_t dtype, int n) {
+    for (int e = 0; e < VEC; e++)
+        to[e] = e < n ? (float)ba_load_real(from + e * step, dtype) : 0;
+}
+
+/* The next n elements of row i from element e on, or VEC if there are more; then zeros. */
+INLINE vec row_load(const ba_rows *rows, int i, int e, int n) {
+    const char *p = row_at(rows, i, e);
+    if (n >= VEC && rows_are_dense(rows)) return vec_load_as(p, rows->dtype);
+#ifdef VEC_LOADS_PARTS
+    if (rows->dtype != BANDATTN_BOOL && rows_are_dense(rows)) return vec_load_part(p, rows->dtype, n);
+#endif
+    float lanes[VEC];
+    gather(lanes, p, rows->step, rows->dtype, n);
+    return vec_load(lanes);
+}
+
+INLINE void row_store(const ba_rows *rows, int i, int e, int n, vec v) {
+    char *p = row_at(rows, i, e);
+    if (n >= VEC && rows_are_dense(rows)) {
+        vec_store_as(p, rows->dtype, v);
+        return;
+    }
+    float lanes[VEC];
+    vec_store(lanes, v);
+    for (int lane = 0; lane < min_int(n, VEC); lane++)
+        ba_store_real(p + lane * rows->step, rows->dtype, lanes[lane]);
+}
+
+/* Calls function(..., dtype) with the type as a constant, so that each type gets its own loop. */
+#define WITH_FLOAT_TYPE(dtype, function, ...)                                                      \
+    ((dtype) == BANDATTN_F32   ? function(__VA_ARGS__, BANDATTN_F32)                               \
+     : (dtype) == BANDATTN_F16 ? function(__VA_ARGS__, BANDATTN_F16)                               \
+                               : function(__VA_ARGS__, BANDATTN_BF16))
+
+INLINE void prefetch_bytes(const char *p, int bytes) {
+    for (int at = 0; at < bytes; at += 64)
+        __builtin_prefetch(p + at);
+    __builtin_prefetch(p + bytes - 1);
+}
+
+INLINE void stage_rows_as(const ba_rows *given, int first, int last, int n, float *panel,
+                          ptrdiff_t stride, int32_t dtype) {
+    enum { AHEAD = 8 }; /* rows may lie a page apart, where no hardware prefetcher follows */
+    const ba_rows rows = *given;
+    const int size = ba_dtype_size(dtype), whole = rows.step == size ? n / VEC * VEC : 0;
+    for (int i = first; i < last; i++) {
+        const char *from = row_at(&rows, i, 0);
+        float *to = panel + i * stride;
+        if (whole && i + AHEAD < last) prefetch_bytes(row_at(&rows, i + AHEAD, 0), n * size);
+        for (int e = 0; e < whole; e += VEC)
+            vec_store(to + e, vec_load_as(from + (ptrdiff_t)e * size, dtype));
+        for (int e = whole; e < n; e += VEC)
+            vec_store(to + e, row_load(&rows, i, e, n - e));
+    }
+}
+
+/* Copies n floats of the rows first..last into the same rows of an f32 panel, padded with zeros
+ * to a whole vector. */
+static __attribute__((unused)) void stage_rows(const ba_rows *rows, int first, int last, int n,
+                                               float *panel, ptrdiff_t stride) {
+    WITH_FLOAT_TYPE(rows->dtype, stage_rows_as, rows, first, last, n, panel, stride);
+}
+
+/* Floats from row to row of a panel: an odd number of cache lines, so that a walk down a column
+ * uses every set of the cache. */
+INLINE ptrdiff_t panel_stride(int n) { return round_up(n, 16) | 16; }
+
+#endif

@@ -1,0 +1,86 @@
+/* The arithmetic between the two products, lane by lane, for kernels of any layout. */
+#ifndef BA_CPU_SOFTMAX_H
+#define BA_CPU_SOFTMAX_H
+
+#include "cpu/kernels/rows.h"
+
+/* 2^x for x <= 0, within 2e-7. It is exactly 1 at 0, exactly 0 from -126.5 down, and keeps NaN. */
+INLINE vec vec_exp2(vec x) {
+    /* The sum rounds x to an integer and leaves it, with the exponent's bias, in the low bits. */
+    const vec magic = vec_splat(0x1.8p23f + 127);
+    x = vec_max(vec_splat(-127), x);
+    const vec rounded = vec_add(x, magic), f = vec_sub(x, vec_sub(rounded, magic));
+    /* Minimax on [-1/2, 1/2]. */
+    vec y = vec_fma(vec_splat(0.00132647331f), f, vec_splat(0.00967151485f));
+    y = vec_fma(y, f, vec_splat(0.0555073358f));
+    y = vec_fma(y, f, vec_splat(0.240222424f));
+    y = vec_fma(y, f, vec_splat(0.693147004f));
+    y = vec_fma(y, f, vec_splat(1));
+    return vec_mul(y, vec_shift_to_exponent(rounded));
+}
+
+/* tanh(z) / z for |z| <= BA_TANH_LIMIT, as a minimax ratio of two quartics in z^2. Leaving the
+ * factor z to the caller keeps small scores whole under a huge cap. */
+INLINE vec vec_tanh_ratio(vec z) {
+    const vec u = vec_mul(z, z), one = vec_splat(1);
+    vec p = vec_fma(vec_splat(1.34198279e-08f), u, vec_splat(2.06612676e-05f));
+    vec q = vec_fma(vec_splat(7.80473215e-07f), u, vec_splat(0.000329103874f));
+    p = vec_fma(p, u, vec_splat(0.00349899638f));
+    q = vec_fma(q, u, vec_splat(0.0258902069f));
+    p = vec_fma(p, u, vec_splat(0.133839801f));
+    q = vec_fma(q, u, vec_splat(0.46717301f));
+    return vec_div(vec_fma(p, u, one), vec_fma(q, u, one));
+}
+
+/* Whether a dot product needs the three functions below to become a score. */
+INLINE bool scores_need_shaping(const ba_tile *tile, const ba_step *step) {
+    return tile->scoring.cap_scale > 0 || step->mask.at || step->slopes;
+}
+
+INLINE vec score_of_dot(const ba_scoring *scoring, vec dot) {
+    if (scoring->cap_scale > 0) {
+        dot = vec_min(vec_splat(scoring->cap_limit), vec_max(vec_splat(-scoring->cap_limit), dot));
+        dot = vec_mul(dot, vec_tanh_ratio(vec_mul(dot, vec_splat(scoring->cap_scale))));
+    }
+    return vec_mul(dot, vec_splat(scoring->dot_scale));
+}
+
+INLINE vec score_with_alibi(vec score, vec slope, vec position, vec key) {
+    return vec_sub(score, vec_mul(slope, vec_abs(vec_sub(position, key))));
+}
+
+/* A bias of -inf hides a key even if its score is NaN. */
+INLINE vec score_with_bias(const ba_scoring *scoring, vec score, vec bias) {
+    return vec_if_less(bias, vec_splat(-FLT_MAX), bias,
+                       vec_fma(bias, vec_splat(scoring->bias_scale), score));
+}
+
+INLINE vec score_in_band(vec score, vec key, vec lo, vec hi) {
+    const vec hidden = vec_splat(-INFINITY);
+    return vec_if_less(key, lo, hidden, vec_if_less(key, hi, score, hidden));
+}
+
+/* What to subtract from a row's scores. While a row has seen nothing, its maximum is -inf, and
+ * -inf - -inf would be NaN. */
+INLINE vec pivot_of(vec max) { return vec_max(vec_splat(-FLT_MAX), max); }
+
+INLINE vec weight_of(vec score, vec pivot, vec to_log2) {
+    return vec_exp2(vec_mul(vec_sub(score, pivot), to_log2));
+}
+
+/* Folds the maximum and the sum of VEC rows, and gives the factor for each side's output. */
+INLINE void fold_totals(const ba_tile *tile, const ba_state *into, const ba_state *from, int row,
+                        vec *own, vec *other) {
+    const vec a = vec_load(into->max + row), b = vec_load(from->max + row);
+    const vec max = vec_max(a, b), to_log2 = vec_splat(tile->scoring.to_log2);
+    *own = weight_of(a, pivot_of(max), to_log2);
+    *other = weight_of(b, pivot_of(max), to_log2);
+    vec_store(into->max + row, max);
+    vec_store(into->sum + row,
+              vec_fma(vec_load(into->sum + row), *own, vec_mul(vec_load(from->sum + row), *other)));
+}
+
+/* Adding 0 clears the sign of a zero, which would else tell how many empty states were folded. */
+INLINE vec normalised(vec out, vec sum) { return vec_add(vec_div(out, sum), vec_splat(0)); }
+
+#endif

@@ -1,0 +1,167 @@
+/* The transposed layout of the prefill kernels: each lane is a row.
+ *
+ * A tile is cut into strips of STRIP_ROWS rows, the last of which may be narrower. A strip's
+ * queries, scores and outputs are matrices with one line per channel or key, and a column is one
+ * vector of each line. Maxima and sums then need no reduction across lanes, and no row's
+ * arithmetic depends on its neighbours. */
+#ifndef BA_CPU_STRIP_H
+#define BA_CPU_STRIP_H
+
+#include "cpu/kernels/softmax.h"
+
+enum { STRIP_ROWS = STRIP_VECS * VEC };
+
+typedef struct key_span {
+    int first, last;
+} key_span;
+
+/* VEC rows of a strip, from `row` on. */
+typedef struct column {
+    int row;
+    ptrdiff_t width; /* of the strip: floats from line to line */
+} column;
+
+INLINE column column_at(const ba_tile *tile, int row) {
+    const int strip = row / STRIP_ROWS * STRIP_ROWS;
+    return (column){row, min_int(STRIP_ROWS, round_up(tile->rows, VEC) - strip)};
+}
+
+/* The column's place in a tile's matrix with `channels` lines. */
+INLINE ptrdiff_t column_offset(column c, int channels) {
+    const int lane = c.row % STRIP_ROWS;
+    return (ptrdiff_t)(c.row - lane) * round_up(channels, BA_CHANNEL_PAD) + lane;
+}
+
+/* Writes the elements first..last of the column's rows, times a factor, as the same lines of `to`.
+ * Up to VEC - 1 lines after them become 0. */
+INLINE void load_column(const ba_rows *given, column c, int first, int last, vec factor, float *to) {
+    const ba_rows rows = *given;
+    for (int e = first; e < last; e += VEC) {
+        vec v[VEC];
+        UNROLL
+        for (int i = 0; i < VEC; i++)
+            v[i] = row_load(&rows, c.row + i, e, last - e);
+        vec_transpose(v);
+        UNROLL
+        for (int i = 0; i < VEC; i++)
+            vec_store(to + (e + i) * c.width, vec_mul(v[i], factor));
+    }
+}
+
+/* The keys of the step that the band lets any of `count` rows see. */
+INLINE key_span keys_in_band(const ba_step *step, int row, int count) {
+    if (!step->lo) return (key_span){step->first, step->last};
+    vec lo = vec_load(step->lo + row), hi = vec_load(step->hi + row);
+    for (int r = row + VEC; r < row + count; r += VEC) {
+        lo = vec_min(lo, vec_load(step->lo + r));
+        hi = vec_max(hi, vec_load(step->hi + r));
+    }
+    return (key_span){(int)-vec_reduce_max(vec_sub(vec_splat(0), lo)), (int)vec_reduce_max(hi)};
+}
+
+/* Room for the mask of a strip, in lines: a shared mask takes one float per key instead. */
+#define BIAS_LINES(block_keys) ((block_keys) + VEC)
+
+/* Loads the column's mask for the keys, and says whether it lets any be seen. */
+static bool load_bias(const ba_step *step, column c, key_span keys, float *bias) {
+    vec seen = vec_splat(0);
+    if (step->mask_is_shared) {
+        for (int j = keys.first; j < keys.last; j += VEC)
+            vec_store(bias + j, row_load(&step->mask, 0, j, keys.last - j));
+        for (int j = keys.first; j < keys.last; j++)
+            if (bias[j] != -INFINITY) return true;
+        return false;
+    }
+    load_column(&step->mask, c, keys.first, keys.last, vec_splat(1), bias);
+    for (int j = keys.first; j < keys.last; j++)
+        seen = vec_if_less(vec_load(bias + j * c.width), vec_splat(-FLT_MAX), seen, vec_splat(1));
+    return vec_reduce_max(seen) > 0;
+}
+
+INLINE void shape_column(const ba_tile *tile, const ba_step *step, column c, key_span keys,
+                         const float *bias, float *scores) {
+    const ba_scoring scoring = tile->scoring;
+    const bool alibi = step->slopes, masked = step->mask.at, shared = step->mask_is_shared;
+    const vec slope = alibi ? vec_load(step->slopes + c.row) : vec_splat(0);
+    const vec position = alibi ? vec_load(step->position + c.row) : vec_splat(0);
+    vec key = vec_splat((float)keys.first);
+    for (int j = keys.first; j < keys.last; j++, key = vec_add(key, vec_splat(1))) {
+        vec x = score_of_dot(&scoring, vec_load(scores + j * c.width));
+        if (alibi) x = score_with_alibi(x, slope, position, key);
+        if (masked)
+            x = score_with_bias(&scoring, x, shared ? vec_splat(bias[j]) : vec_load(bias + j * c.width));
+        vec_store(scores + j * c.width, x);
+    }
+}
+
+/* Masks the two fringes of the keys; those between them are seen by every row. */
+INLINE void mask_column(const ba_step *step, column c, key_span keys, float *scores) {
+    const vec lo = vec_load(step->lo + c.row), hi = vec_load(step->hi + c.row);
+    const int all_from = (int)vec_reduce_max(lo);
+    const int all_to = (int)-vec_reduce_max(vec_sub(vec_splat(0), hi));
+    for (int j = keys.first; j < keys.last; j++) {
+        if (j >= all_from && j < all_to) {
+            j = all_to - 1;
+            continue;
+        }
+        float *x = scores + j * c.width;
+        vec_store(x, score_in_band(vec_load(x), vec_splat((float)j), lo, hi));
+    }
+}
+
+/* Turns a column's dot products into scores and raises its maximum. Returns the pivot for the new
+ * weights, and in `decay` the factor for everything summed so far. */
+INLINE vec score_column(const ba_tile *tile, const ba_step *step, column c, key_span keys,
+                        const float *bias, float *scores, vec *decay) {
+    if (scores_need_shaping(tile, step)) shape_column(tile, step, c, keys, bias, scores);
+    if (step->lo) mask_column(step, c, keys, scores);
+
+    const vec old = vec_load(step->state.max + c.row);
+    vec max[4] = {old, old, old, old};
+    int j = keys.first;
+    for (; j + 4 <= keys.last; j += 4) {
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            max[i] = vec_max(vec_load(scores + (j + i) * c.width), max[i]);
+    }
+    for (; j < keys.last; j++)
+        max[0] = vec_max(vec_load(scores + j * c.width), max[0]);
+    const vec top = vec_max(vec_max(max[0], max[1]), vec_max(max[2], max[3]));
+    vec_store(step->state.max + c.row, top);
+    *decay = weight_of(old, pivot_of(top), vec_splat(tile->scoring.to_log2));
+    return pivot_of(top);
+}
+
+static void fold_strips(const ba_tile *tile, const ba_state *into, const ba_state *from) {
+    for (int row = 0; row < tile->rows; row += VEC) {
+        const column c = column_at(tile, row);
+        float *a = into->out + column_offset(c, tile->v_dim);
+        const float *b = from->out + column_offset(c, tile->v_dim);
+        vec own, other;
+        fold_totals(tile, into, from, row, &own, &other);
+        for (ptrdiff_t at = 0, end = tile->v_dim * c.width; at < end; at += c.width)
+            vec_store(a + at, vec_fma(vec_load(a + at), own, vec_mul(vec_load(b + at), other)));
+    }
+}
+
+static void store_strips(const ba_tile *tile, const ba_state *state, const ba_rows *given) {
+    const ba_rows out = *given;
+    const int rows = tile->rows, v_dim = tile->v_dim;
+    for (int row = 0; row < rows; row += VEC) {
+        const column c = column_at(tile, row);
+        const float *from = state->out + column_offset(c, v_dim);
+        const vec sum = vec_load(state->sum + row);
+        for (int e = 0; e < v_dim; e += VEC) {
+            vec v[VEC];
+            UNROLL
+            for (int i = 0; i < VEC; i++)
+                v[i] = normalised(vec_load(from + (e + i) * c.width), sum);
+            vec_transpose(v);
+            UNROLL
+            for (int i = 0; i < VEC; i++)
+                if (row + i < rows) row_store(&out, row + i, e, v_dim - e, v[i]);
+        }
+    }
+}
+
+#endif

@@ -1,0 +1,33 @@
+/* The thin layer under the vector kernels. Each instruction set's header defines:
+ *
+ *   vec, VEC                  VEC lanes of f32
+ *   vec_max(a, b), vec_min    b if either is NaN
+ *   vec_if_less(a, b, x, y)   a < b ? x : y
+ *   vec_shift_to_exponent(x)  the bits of x, shifted left by 23
+ *   vec_sum4(to, a, b, c, d)  the sums of the lanes of a, b, c and d, stored as four floats
+ *   vec_transpose(v)          of VEC vectors, in place
+ *   loads, stores and arithmetic that their names explain, and the shapes of the micro-kernels.
+ */
+#ifndef BA_CPU_VEC_H
+#define BA_CPU_VEC_H
+
+#include "core/dtype.h"
+
+#define INLINE static inline __attribute__((always_inline, unused))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#if defined(BA_VEC_AVX512)
+#include "cpu/kernels/vec_avx512.h"
+#elif defined(BA_VEC_AVX2)
+#include "cpu/kernels/vec_avx2.h"
+#else
+#include "cpu/kernels/vec_portable.h"
+#endif
+
+/* first, first + 1, ... */
+INLINE vec vec_count_from(float first) {
+    static const float lanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return vec_add(vec_splat(first), vec_load(lanes));
+}
+
+#endif

@@ -1,0 +1,107 @@
+/* AVX-512 F, DQ, BW and VL: 32 registers of 16 lanes. */
+#ifndef BA_CPU_VEC_AVX512_H
+#define BA_CPU_VEC_AVX512_H
+
+#include <immintrin.h>
+
+#define VEC 16
+#ifndef STRIP_VECS
+#define STRIP_VECS 4
+#endif
+#define STRIP_WIDTH 6
+#define DOT_ROWS 4
+#define VALUE_VECS 4
+
+typedef __m512 vec;
+
+INLINE vec vec_splat(float x) { return _mm512_set1_ps(x); }
+INLINE vec vec_load(const void *p) { return _mm512_loadu_ps(p); }
+INLINE void vec_store(void *p, vec v) { _mm512_storeu_ps(p, v); }
+
+INLINE vec vec_add(vec a, vec b) { return _mm512_add_ps(a, b); }
+INLINE vec vec_sub(vec a, vec b) { return _mm512_sub_ps(a, b); }
+INLINE vec vec_mul(vec a, vec b) { return _mm512_mul_ps(a, b); }
+INLINE vec vec_div(vec a, vec b) { return _mm512_div_ps(a, b); }
+INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec vec_min(vec a, vec b) { return _mm512_min_ps(a, b); }
+INLINE vec vec_abs(vec x) { return _mm512_abs_ps(x); }
+INLINE float vec_reduce_add(vec v) { return _mm512_reduce_add_ps(v); }
+INLINE float vec_reduce_max(vec v) { return _mm512_reduce_max_ps(v); }
+
+INLINE vec vec_if_less(vec a, vec b, vec x, vec y) {
+    return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), y, x);
+}
+
+INLINE vec vec_shift_to_exponent(vec x) {
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(x), 23));
+}
+
+INLINE void vec_sum4(float *to, vec a, vec b, vec c, vec d) {
+    const vec ab = vec_add(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+    const vec cd = vec_add(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+    vec all = vec_add(_mm512_shuffle_ps(ab, cd, 0x44), _mm512_shuffle_ps(ab, cd, 0xee));
+    all = vec_add(all, _mm512_shuffle_f32x4(all, all, 0x4e));
+    all = vec_add(all, _mm512_shuffle_f32x4(all, all, 0xb1));
+    _mm_storeu_ps(to, _mm512_castps512_ps128(all));
+}
+
+INLINE void vec_transpose(vec *v) {
+    vec quads[VEC];
+    UNROLL
+    for (int i = 0; i < VEC; i += 4) {
+        const vec a = _mm512_unpacklo_ps(v[i], v[i + 1]), b = _mm512_unpacklo_ps(v[i + 2], v[i + 3]);
+        const vec c = _mm512_unpackhi_ps(v[i], v[i + 1]), d = _mm512_unpackhi_ps(v[i + 2], v[i + 3]);
+        quads[i] = _mm512_shuffle_ps(a, b, 0x44);
+        quads[i + 1] = _mm512_shuffle_ps(a, b, 0xee);
+        quads[i + 2] = _mm512_shuffle_ps(c, d, 0x44);
+        quads[i + 3] = _mm512_shuffle_ps(c, d, 0xee);
+    }
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+        const vec a = _mm512_shuffle_f32x4(quads[i], quads[i + 4], 0x88);
+        const vec b = _mm512_shuffle_f32x4(quads[i + 8], quads[i + 12], 0x88);
+        const vec c = _mm512_shuffle_f32x4(quads[i], quads[i + 4], 0xdd);
+        const vec d = _mm512_shuffle_f32x4(quads[i + 8], quads[i + 12], 0xdd);
+        v[i] = _mm512_shuffle_f32x4(a, b, 0x88);
+        v[i + 4] = _mm512_shuffle_f32x4(c, d, 0x88);
+        v[i + 8] = _mm512_shuffle_f32x4(a, b, 0xdd);
+        v[i + 12] = _mm512_shuffle_f32x4(c, d, 0xdd);
+    }
+}
+
+INLINE vec vec_of_bf16(__m256i h) {
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(h), 16));
+}
+
+INLINE vec vec_load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE vec vec_load_bf16(const void *p) { return vec_of_bf16(_mm256_loadu_si256(p)); }
+
+INLINE vec vec_load_bool(const void *p) {
+    const __mmask16 hidden = _mm_cmpeq_epi8_mask(_mm_loadu_si128(p), _mm_setzero_si128());
+    return _mm512_mask_blend_ps(hidden, vec_splat(0), vec_splat(-INFINITY));
+}
+
+/* The first n floats of any type, then zeros. Lanes that a masked load leaves out cannot fault. */
+#define VEC_LOADS_PARTS
+INLINE vec vec_load_part(const void *p, int32_t dtype, int n) {
+    const __mmask16 lanes = (__mmask16)((1U << n) - 1);
+    if (dtype == BANDATTN_F32) return _mm512_maskz_loadu_ps(lanes, p);
+    const __m256i h = _mm256_maskz_loadu_epi16(lanes, p);
+    return dtype == BANDATTN_F16 ? _mm512_cvtph_ps(h) : vec_of_bf16(h);
+}
+
+INLINE void vec_store_f16(void *p, vec v) {
+    _mm256_storeu_si256(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE void vec_store_bf16(void *p, vec v) {
+    v = _mm512_mask_blend_ps(_mm512_cmp_ps_mask(v, v, _CMP_UNORD_Q), v, vec_splat(NAN));
+    const __m512i bits = _mm512_castps_si512(v);
+    const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
+    const __m512i half = _mm512_add_epi32(odd, _mm512_set1_epi32(0x7fff));
+    const __m512i h = _mm512_srli_epi32(_mm512_add_epi32(bits, half), 16);
+    _mm256_storeu_si256(p, _mm512_cvtepi32_epi16(h));
+}
+
+#endif

@@ -1,0 +1,181 @@
+/* The kernel and the tiles follow from the sequence alone. Only how heads and splits are bundled
+ * into tasks depends on the threads and the batch, and that changes no arithmetic. */
+#include "cpu/plan.h"
+
+#include "cpu/fold_tree.h"
+
+enum {
+    TASKS_PER_WORKER = 8,
+    SLOTS_PER_THREAD = 2 * TASKS_PER_WORKER,
+    MIN_TILE_ROWS = 64,   /* under this, staging the keys costs too large a share */
+    WANTED_TILES = 32,    /* a short sequence gets smaller tiles, to have work for many threads */
+    LOAD_ROWS = 4,        /* reading a key costs about as much as this many rows' arithmetic */
+    MIN_COST = 256 * 1024 /* some microseconds: less is not worth a task, or waking a thread */
+};
+
+static int max_tile_rows(const ba_problem *p, const ba_kernel *kernel) {
+    const int64_t fitting = (int64_t)kernel->tile_rows * 128 / ba_max(ba_max(p->dim, p->v_dim), 128);
+    return (int)ba_max(fitting / MIN_TILE_ROWS, 1) * MIN_TILE_ROWS;
+}
+
+/* Several heads share a task only if each has few rows. */
+static int max_task_rows(const ba_problem *p, const ba_kernels *kernels) {
+    return (int)ba_max(max_tile_rows(p, kernels->prefill), (int64_t)8 * BA_ROW_PAD);
+}
+
+ba_plan_limits ba_limits_of(const ba_problem *p, const ba_kernels *kernels, int32_t threads) {
+    const int most = max_task_rows(p, kernels);
+    const int64_t rows = ba_round_up(ba_min(p->q_size * p->group, most), BA_ROW_PAD);
+    const bool splits = threads > 1 && p->kv_size > BA_SPLIT_KEYS;
+    return (ba_plan_limits){(int)ba_min(rows * p->kv_heads, most),
+                            splits ? threads * SLOTS_PER_THREAD : 0};
+}
+
+static double tile_cost(const ba_problem *p, const ba_sequence_plan *plan, int64_t tile) {
+    const int64_t first = tile * plan->tile_rows;
+    const int64_t rows = ba_min(plan->tile_rows, plan->seq.q_len * p->group - first);
+    int64_t keys = 1;
+    for (int part = 0; part < BA_PARTS; part++)
+        keys += ba_range_size(ba_band_hull(&p->band, &plan->seq, part, first / p->group,
+                                           (first + rows - 1) / p->group));
+    return (double)keys * (double)(rows + LOAD_ROWS) * (p->dim + p->v_dim);
+}
+
+/* Sets the kernel, the tiles, and their cost for one head each. */
+static void cut_tiles(const ba_problem *p, const ba_kernels *kernels, ba_sequence_plan *plan) {
+    const int64_t rows = plan->seq.q_len * p->group;
+    const bool few = rows <= kernels->decode->tile_rows;
+    plan->kernel = few ? kernels->decode : kernels->prefill;
+    if (!rows) return;
+    const int64_t size = ba_clamp(rows / ba_ceil_div(WANTED_TILES, p->kv_heads),
+                                  (int64_t)2 * MIN_TILE_ROWS, INT32_MAX);
+    const int64_t tiles = ba_ceil_div(rows, ba_min(size, max_tile_rows(p, kernels->prefill)));
+    plan->tile_rows = (int)ba_min(ba_round_up(ba_ceil_div(rows, tiles), plan->kernel->strip_rows), rows);
+    plan->tiles = ba_ceil_div(rows, plan->tile_rows);
+
+    plan->task_cost = tile_cost(p, plan, plan->tiles / 2);
+    plan->cost = plan->task_cost * (double)plan->tiles * (double)p->kv_heads;
+    if (plan->tiles > 1) plan->task_cost = fmax(plan->task_cost, tile_cost(p, plan, plan->tiles - 2));
+}
+
+/* Cuts the keys into at most `most` subtrees, as small as that allows. */
+static void cut_keys(const ba_problem *p, ba_sequence_plan *plan, int64_t most) {
+    const ba_sequence *seq = &plan->seq;
+    plan->piece_count = 1;
+    if (most < 2) return;
+    ba_range keys[BA_PARTS];
+    for (int part = 0; part < BA_PARTS; part++)
+        keys[part] = ba_band_hull(&p->band, seq, part, 0, seq->q_len - 1);
+    for (plan->level = 0;; plan->level++) {
+        int64_t total = 0;
+        for (int part = 0; part < BA_PARTS; part++) {
+            if (!ba_range_size(keys[part])) continue;
+            const int64_t first = ba_split_of(seq, keys[part].lo) >> plan->level;
+            const int64_t last = ba_split_of(seq, keys[part].hi - 1) >> plan->level;
+            plan->pieces[part] = (ba_pieces){first, (int)(last - first + 1)};
+            total += last - first + 1;
+        }
+        if (total > most) continue;
+        plan->piece_count = (int)ba_max(total, 1);
+        return;
+    }
+}
+
+/* Brings the cost of a task near `target`. Returns the number of slots that it took. */
+static int cut_tasks(const ba_problem *p, const ba_plan_limits *limits, ba_sequence_plan *plan,
+                     double target, int free_slots) {
+    /* Where the heads of a token lie together, one task takes them all, to read memory in order. */
+    const bool together = plan->tiles == 1 && p->k.stride[2] <= p->k.stride[1];
+    const int64_t fitting = limits->rows / ba_round_up(plan->tile_rows, BA_ROW_PAD);
+    int64_t heads = together ? ba_min(p->kv_heads, fitting) : 1;
+
+    const int64_t units = plan->tiles * ba_ceil_div(p->kv_heads, heads);
+    const double wanted = ceil(plan->task_cost * (double)heads / target);
+    cut_keys(p, plan, (int64_t)fmin(wanted, floor(free_slots / (double)units)));
+    plan->task_cost /= plan->piece_count;
+    while (heads > 1 && plan->task_cost * (double)heads > 2 * target) {
+        const int64_t fewer = ba_ceil_div(heads, 2);
+        if (plan->piece_count > 1 && ba_ceil_div(p->kv_heads, fewer) * plan->piece_count > free_slots)
+            break;
+        heads = fewer;
+    }
+
+    plan->head_groups = ba_ceil_div(p->kv_heads, heads);
+    plan->task_heads = (int)ba_ceil_div(p->kv_heads, plan->head_groups);
+    plan->task_cost *= plan->task_heads;
+    plan->tasks = plan->head_groups * plan->tiles * plan->piece_count;
+    return plan->piece_count > 1 ? (int)plan->tasks : 0;
+}
+
+/* Shell sort, because qsort may allocate. */
+static void sort_by_task_cost(ba_sequence_plan *plans, int64_t count) {
+    for (int64_t gap = count / 3 + 1;; gap = gap / 3 + (gap < 3)) {
+        for (int64_t i = gap; i < count; i++) {
+            const ba_sequence_plan moved = plans[i];
+            int64_t at = i;
+            for (; at >= gap && plans[at - gap].task_cost < moved.task_cost; at -= gap)
+                plans[at] = plans[at - gap];
+            plans[at] = moved;
+        }
+        if (gap == 1) return;
+    }
+}
+
+ba_plan ba_make_plan(const ba_problem *p, const ba_kernels *kernels, int32_t threads,
+                     ba_sequence_plan *sequences) {
+    const ba_plan_limits limits = ba_limits_of(p, kernels, threads);
+    double cost = 0;
+    for (int64_t b = 0; b < p->batch; b++) {
+        sequences[b] = (ba_sequence_plan){.seq = ba_sequence_at(p, b)};
+        cut_tiles(p, kernels, &sequences[b]);
+        cost += sequences[b].cost;
+    }
+
+    ba_plan plan = {.sequences = sequences, .workers = (int32_t)fmin(fmax(cost / MIN_COST, 1), threads)};
+    const double target =
+        plan.workers > 1 ? fmax(cost / (plan.workers * TASKS_PER_WORKER), MIN_COST) : INFINITY;
+    for (int64_t b = 0; b < p->batch; b++) {
+        ba_sequence_plan *s = &sequences[b];
+        s->first_slot = plan.slots;
+        if (s->tiles) plan.slots += cut_tasks(p, &limits, s, target, limits.slots - plan.slots);
+        s->tasks += s->seq.q_len < p->q_size;
+    }
+
+    sort_by_task_cost(sequences, p->batch);
+    for (int64_t b = 0; b < p->batch; b++) {
+        sequences[b].first_task = plan.tasks;
+        plan.tasks += sequences[b].tasks;
+    }
+    plan.workers = (int32_t)ba_min(plan.workers, plan.tasks);
+    return plan;
+}
+
+int64_t ba_piece_leaf(const ba_sequence_plan *plan, int piece) {
+    const int part = piece < plan->pieces[BA_SINK_PART].count ? BA_SINK_PART : BA_MAIN_PART;
+    if (part == BA_MAIN_PART) piece -= plan->pieces[BA_SINK_PART].count;
+    return ba_leaf(part, (plan->pieces[part].first + piece) << plan->level);
+}
+
+ba_task ba_task_of(const ba_problem *p, const ba_sequence_plan *plan, int64_t index) {
+    ba_task task = {.plan = plan};
+    task.padding = index == plan->head_groups * plan->tiles * plan->piece_count;
+    if (task.padding) return task;
+
+    /* The tiles of a head stay together, for its keys' sake, and the late, long ones go first. */
+    const int64_t unit = index / plan->piece_count;
+    task.piece = (int)(index % plan->piece_count);
+    task.first_head = unit / plan->tiles * plan->task_heads;
+    task.heads = (int)ba_min(plan->task_heads, p->kv_heads - task.first_head);
+    task.first_row = (plan->tiles - 1 - unit % plan->tiles) * plan->tile_rows;
+    task.rows = (int)ba_min(plan->tile_rows, plan->seq.q_len * p->group - task.first_row);
+
+    if (plan->piece_count == 1) {
+        task.keys[BA_SINK_PART] = task.keys[BA_MAIN_PART] = (ba_range){0, BA_UNBOUNDED};
+        return task;
+    }
+    const int64_t leaf = ba_piece_leaf(plan, task.piece), part = leaf >> BA_PART_SHIFT;
+    const int64_t lo = plan->seq.kv_start + (leaf - ba_leaf((int)part, 0)) * BA_SPLIT_KEYS;
+    task.keys[part] = (ba_range){lo, lo + ((int64_t)BA_SPLIT_KEYS << plan->level)};
+    task.first_slot = plan->first_slot + (int)index - task.piece;
+    return task;
+}

@@ -1,0 +1,26 @@
+/* Carves a workspace into cache-line-aligned pieces. Run over a NULL base, the same code measures
+ * the workspace, so size and layout cannot disagree. */
+#ifndef BA_RUNTIME_ARENA_H
+#define BA_RUNTIME_ARENA_H
+
+#include "core/base.h"
+
+#define BA_LINE 64
+
+typedef struct ba_arena {
+    char *base;
+    size_t used;
+} ba_arena;
+
+/* Starts at the first aligned byte, so `memory` needs BA_LINE bytes more than the pieces. */
+static inline ba_arena ba_arena_on(void *memory) {
+    return (ba_arena){(char *)memory + (-(uintptr_t)memory & (BA_LINE - 1)), 0};
+}
+
+static inline void *ba_take(ba_arena *arena, int64_t count, size_t size) {
+    void *piece = arena->base ? arena->base + arena->used : NULL;
+    arena->used += ((size_t)count * size + BA_LINE - 1) / BA_LINE * BA_LINE;
+    return piece;
+}
+
+#endif

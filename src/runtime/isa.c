@@ -1,0 +1,22 @@
+#include "runtime/isa.h"
+
+#include <pthread.h>
+
+#include "runtime/cpu.h"
+
+static int detected;
+static bool amx_granted;
+
+static void detect(void) { detected = ba_cpu_detect(); }
+static void request_amx(void) { amx_granted = ba_cpu_request_amx(); }
+
+int ba_usable_isa(int cap, bool wants_amx) {
+    static pthread_once_t detect_once = PTHREAD_ONCE_INIT, amx_once = PTHREAD_ONCE_INIT;
+    pthread_once(&detect_once, detect);
+    if (cap && (cap == BANDATTN_ISA_NEON) != (detected == BANDATTN_ISA_NEON))
+        return BANDATTN_ISA_PORTABLE; /* all that two architectures share */
+    const int isa = cap && cap < detected ? cap : detected;
+    if (isa != BANDATTN_ISA_AMX) return isa;
+    if (wants_amx) pthread_once(&amx_once, request_amx);
+    return wants_amx && amx_granted ? BANDATTN_ISA_AMX : BANDATTN_ISA_AVX512;
+}
