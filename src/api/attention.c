@@ -5,6 +5,7 @@
 #include "api/context.h"
 #include "cpu/forward.h"
 #include "reference/reference.h"
+#include "runtime/float_mode.h"
 
 bandattn_status bandattn_workspace_size(const bandattn_context *context, const bandattn_args *args,
                                         uint64_t *size, bandattn_error *error) {
@@ -17,7 +18,7 @@ bandattn_status bandattn_workspace_size(const bandattn_context *context, const b
     return BANDATTN_OK;
 }
 
-bandattn_status bandattn_attention(const bandattn_context *context, const bandattn_args *args,
+static bandattn_status attention(const bandattn_context *context, const bandattn_args *args,
                                    bandattn_error *error) {
     bandattn_context c;
     ba_call call;
@@ -36,6 +37,15 @@ bandattn_status bandattn_attention(const bandattn_context *context, const bandat
     ba_forward(&call.problem, c.max_isa, &c.threads, workspace);
     if (!given) free(workspace);
     return BANDATTN_OK;
+}
+
+bandattn_status bandattn_attention(const bandattn_context *context, const bandattn_args *args,
+                                   bandattn_error *error) {
+    /* The default scale and the kernels' constants are rounded too. */
+    const ba_float_mode mode = ba_swap_float_mode(BA_KERNEL_FLOAT_MODE);
+    const bandattn_status status = attention(context, args, error);
+    ba_swap_float_mode(mode);
+    return status;
 }
 
 bandattn_status bandattn_reference(const bandattn_args *args, bandattn_error *error) {

@@ -20,7 +20,8 @@ static int max_tile_rows(const ba_problem *p, const ba_kernel *kernel) {
 
 /* Several heads share a task only if each has few rows. */
 static int max_task_rows(const ba_problem *p, const ba_kernels *kernels) {
-    return (int)ba_max(max_tile_rows(p, kernels->prefill), (int64_t)8 * BA_ROW_PAD);
+    const int rows = max_tile_rows(p, kernels->prefill);
+    return (int)ba_max(rows, ba_min((int64_t)2 * rows, (int64_t)8 * BA_ROW_PAD));
 }
 
 ba_plan_limits ba_limits_of(const ba_problem *p, const ba_kernels *kernels, int32_t threads) {

@@ -1,0 +1,64 @@
+# Each program is linked against the library as shipped, where it runs on every kernel that the CPU
+# has. On x86 it is linked a second time against AVX-512 and AMX kernels built over emulation/.
+
+include_directories(. ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+add_library(test_support OBJECT
+  support/accuracy.c support/calls.c support/draw.c support/tensors.c)
+
+function(add_harness name library first_isa)
+  add_library(${name} STATIC support/check.c $<TARGET_OBJECTS:test_support>)
+  target_compile_definitions(${name} PRIVATE FIRST_ISA=BANDATTN_ISA_${first_isa})
+  target_link_libraries(${name} PUBLIC ${library} Threads::Threads m)
+endfunction()
+
+function(add_program name harness)
+  add_executable(test_${name} ${ARGN})
+  target_link_libraries(test_${name} PRIVATE ${harness})
+  add_test(NAME ${name} COMMAND test_${name})
+endfunction()
+
+function(add_vec_test name isa cpu)
+  add_library(vec_${name} OBJECT test_vec.c)
+  foreach(property COMPILE_DEFINITIONS COMPILE_OPTIONS INCLUDE_DIRECTORIES)
+    set_target_properties(vec_${name} PROPERTIES ${property} $<TARGET_PROPERTY:bandattn_${name},${property}>)
+  endforeach()
+  target_include_directories(vec_${name} PRIVATE .)
+  add_program(vec_${name} native support/vec_main.c $<TARGET_OBJECTS:vec_${name}> $<TARGET_OBJECTS:${cpu}>)
+  target_compile_definitions(test_vec_${name} PRIVATE NEEDED_ISA=BANDATTN_ISA_${isa} SKIPPED=77)
+  set_tests_properties(vec_${name} PROPERTIES SKIP_RETURN_CODE 77)
+endfunction()
+
+set(kernel_tests bits cases cost extremes process random)
+add_harness(native bandattn PORTABLE)
+foreach(name IN LISTS kernel_tests ITEMS band errors)
+  add_library(objects_${name} OBJECT test_${name}.c)
+  add_program(${name} native $<TARGET_OBJECTS:objects_${name}>)
+endforeach()
+add_vec_test(portable PORTABLE bandattn_cpu)
+
+if(bandattn_x86)
+  bandattn_kernels(bandattn_soft_avx512 avx512 VEC AVX512 FLAGS -O1)
+  bandattn_kernels(bandattn_soft_amx amx VEC AVX512 SOURCES amx.c FLAGS -O1)
+  target_include_directories(bandattn_soft_avx512 BEFORE PRIVATE emulation)
+  target_include_directories(bandattn_soft_amx BEFORE PRIVATE emulation)
+  add_library(soft_cpu OBJECT emulation/amx.c)
+  bandattn_library(bandattn_emulated STATIC
+    bandattn_common soft_cpu bandattn_portable bandattn_avx2 bandattn_soft_avx512 bandattn_soft_amx)
+  add_harness(emulated bandattn_emulated AVX512)
+  foreach(name IN LISTS kernel_tests)
+    add_program(${name}_emulated emulated $<TARGET_OBJECTS:objects_${name}>)
+  endforeach()
+  add_vec_test(avx2 AVX2 bandattn_cpu)
+  add_vec_test(avx512 AVX512 bandattn_cpu)
+  add_vec_test(soft_avx512 AVX512 soft_cpu)
+
+  # The shipped binary on older CPUs. The sanitizers' shadow memory does not fit under qemu.
+  find_program(QEMU qemu-x86_64)
+  if(QEMU AND NOT CMAKE_C_FLAGS MATCHES "sanitize")
+    add_test(NAME without_avx512 COMMAND ${QEMU} -cpu Nehalem,+xsave,+avx,+avx2,+fma,+f16c $<TARGET_FILE:test_process> avx2)
+    add_test(NAME without_avx2 COMMAND ${QEMU} -cpu Nehalem $<TARGET_FILE:test_process> portable)
+  else()
+    add_test(NAME older_cpus_need_qemu COMMAND false)
+    set_tests_properties(older_cpus_need_qemu PROPERTIES DISABLED ON)
+  endif()
+endif()

@@ -65,7 +65,7 @@ INLINE int tiles_of(int channels) { return round_up(channels, PAIR) / PAIR; }
 INLINE __m512i round_channels(const ba_rows *rows, int i, int e, int n, vec factor) {
     const vec low = row_load(rows, i, e, n);
     const vec high = n > VEC ? row_load(rows, i, e + VEC, n - VEC) : vec_splat(0);
-    return (__m512i)_mm512_cvtne2ps_pbh(vec_mul(high, factor), vec_mul(low, factor));
+    return __extension__(__m512i) _mm512_cvtne2ps_pbh(vec_mul(high, factor), vec_mul(low, factor));
 }
 
 /* The same for a key or value, which is zero outside the step: its weight is 0, but 0 * NaN is not. */

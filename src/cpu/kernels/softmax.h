@@ -38,11 +38,10 @@ INLINE bool scores_need_shaping(const ba_tile *tile, const ba_step *step) {
 }
 
 INLINE vec score_of_dot(const ba_scoring *scoring, vec dot) {
-    if (scoring->cap_scale > 0) {
-        dot = vec_min(vec_splat(scoring->cap_limit), vec_max(vec_splat(-scoring->cap_limit), dot));
-        dot = vec_mul(dot, vec_tanh_ratio(vec_mul(dot, vec_splat(scoring->cap_scale))));
-    }
-    return vec_mul(dot, vec_splat(scoring->dot_scale));
+    if (scoring->cap_scale == 0) return vec_mul(dot, vec_splat(scoring->dot_scale));
+    dot = vec_min(vec_splat(scoring->cap_limit), vec_max(vec_splat(-scoring->cap_limit), dot));
+    return vec_mul(vec_mul(dot, vec_splat(scoring->dot_scale)),
+                   vec_tanh_ratio(vec_mul(dot, vec_splat(scoring->cap_scale))));
 }
 
 INLINE vec score_with_alibi(vec score, vec slope, vec position, vec key) {

@@ -1,0 +1,114 @@
+#include "ceiling.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#define UNROLL _Pragma("GCC unroll 32")
+enum { TURNS = 4000000, LINE = 64, STREAMS = 4 };
+
+double bench_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+/* The body of a function that returns the FLOP it did, on enough sums to hide the latency. */
+#define FMA_LOOP(bytes, sums, in_register)                                                         \
+    typedef float vec __attribute__((vector_size(bytes)));                                         \
+    vec x = {0}, sum[sums] = {{0}};                                                                \
+    for (int turn = 0; turn < TURNS; turn++) {                                                     \
+        UNROLL                                                                                     \
+        for (int i = 0; i < (sums); i++) {                                                         \
+            __asm__ volatile("" : in_register(x));                                                 \
+            sum[i] += x * x;                                                                       \
+            __asm__ volatile("" : in_register(sum[i]));                                            \
+        }                                                                                          \
+    }                                                                                              \
+    return 2.0 * TURNS * (sums) * (bytes) / sizeof(float)
+
+/* The body of a function that reads every byte. Several streams keep more lines in flight. */
+#define READ_LOOP(bytes)                                                                           \
+    typedef uint64_t vec __attribute__((vector_size(bytes)));                                      \
+    const size_t part = size / STREAMS / sizeof(vec);                                              \
+    vec all = {0};                                                                                 \
+    for (size_t at = 0; at < part; at += LINE / sizeof(vec)) {                                     \
+        UNROLL                                                                                     \
+        for (size_t i = 0; i < STREAMS * (LINE / sizeof(vec)); i++)                                \
+            all |= ((const vec *)data)[i % STREAMS * part + at + i / STREAMS];                     \
+    }                                                                                              \
+    __asm__ volatile("" : : "m"(all))
+
+#if defined(__x86_64__)
+
+#include <immintrin.h>
+
+#define AVX2 __attribute__((target("avx2,fma")))
+#define AVX512 __attribute__((target("avx512f")))
+
+static double fma_portable(void) { FMA_LOOP(16, 12, "+x"); }
+AVX2 static double fma_avx2(void) { FMA_LOOP(32, 12, "+x"); }
+AVX512 static double fma_avx512(void) { FMA_LOOP(64, 24, "+v"); }
+AVX2 static void read_avx2(const char *data, size_t size) { READ_LOOP(32); }
+AVX512 static void read_avx512(const char *data, size_t size) { READ_LOOP(64); }
+
+__attribute__((target("amx-tile,amx-bf16"))) static double multiply_tiles(void) {
+    static const uint8_t config[64] = {
+        [0] = 1,   [16] = 64, [18] = 64, [20] = 64, [22] = 64, [24] = 64, [26] = 64, [28] = 64, [30] = 64,
+        [48] = 16, [49] = 16, [50] = 16, [51] = 16, [52] = 16, [53] = 16, [54] = 16, [55] = 16};
+    enum { TILE_TURNS = TURNS / 8 };
+    _tile_loadconfig(config);
+    for (int turn = 0; turn < TILE_TURNS; turn++) {
+        _tile_dpbf16ps(0, 4, 6);
+        _tile_dpbf16ps(1, 4, 7);
+        _tile_dpbf16ps(2, 5, 6);
+        _tile_dpbf16ps(3, 5, 7);
+    }
+    _tile_release();
+    return 2.0 * TILE_TURNS * 4 * 16 * 16 * 32;
+}
+
+#else
+
+static double fma_portable(void) { FMA_LOOP(16, 24, "+w"); }
+
+#endif
+
+static void read_portable(const char *data, size_t size) { READ_LOOP(16); }
+
+static const struct {
+    double (*compute)(void);
+    void (*read)(const char *data, size_t size);
+} loops[] = {
+    [BANDATTN_ISA_PORTABLE] = {fma_portable, read_portable},
+#if defined(__x86_64__)
+    [BANDATTN_ISA_AVX2] = {fma_avx2, read_avx2},
+    [BANDATTN_ISA_AVX512] = {fma_avx512, read_avx512},
+    [BANDATTN_ISA_AMX] = {multiply_tiles, read_avx512},
+#endif
+    [BANDATTN_ISA_NEON] = {fma_portable, read_portable},
+};
+
+double bench_compute_ceiling(int isa, int threads) {
+    const double start = bench_seconds();
+    double flop = 0;
+#pragma omp parallel for num_threads(threads) reduction(+ : flop)
+    for (int thread = 0; thread < threads; thread++)
+        flop += loops[isa].compute();
+    return flop / (bench_seconds() - start);
+}
+
+double bench_read_ceiling(int isa, int threads) {
+    const size_t size = (size_t)1 << 30, share = size / (size_t)threads / 4096 * 4096;
+    static char *buffer;
+    if (!buffer) {
+        buffer = aligned_alloc(4096, size);
+        if (!buffer) return 0;
+        memset(buffer, 1, size);
+    }
+    const double start = bench_seconds();
+#pragma omp parallel for num_threads(threads)
+    for (int thread = 0; thread < threads; thread++)
+        loops[isa].read(buffer + (size_t)thread * share, share);
+    return (double)share * threads / (bench_seconds() - start);
+}

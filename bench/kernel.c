@@ -1,0 +1,145 @@
+/* Times one shape from C, in turn with the hardware's ceilings, for tuning a kernel. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "ceiling.h"
+#include "core/dtype.h"
+
+typedef struct settings {
+    long b, h, hk, d, dv, sq, sk;
+    long causal, window, sinks, softcap, alibi, padding, key_range, heads_first, rounds;
+    int32_t dtype;
+} settings;
+
+static bool parse(int argc, char **argv, settings *s) {
+    *s = (settings){.b = 1, .h = 32, .hk = 8, .d = 128, .sq = 2048, .causal = 1, .rounds = 9,
+                    .dtype = BANDATTN_F32};
+#define OPTION(name) {#name "=", &s->name}
+    const struct {
+        const char *name;
+        long *value;
+    } options[] = {OPTION(b), OPTION(h), OPTION(hk), OPTION(d), OPTION(dv), OPTION(sq), OPTION(sk),
+                   OPTION(causal), OPTION(window), OPTION(sinks), OPTION(softcap), OPTION(alibi),
+                   OPTION(padding), OPTION(key_range), OPTION(heads_first), OPTION(rounds)};
+    const size_t count = sizeof options / sizeof *options;
+    for (int i = 1; i < argc; i++) {
+        size_t n = 0;
+        while (n < count && strncmp(argv[i], options[n].name, strlen(options[n].name)) != 0)
+            n++;
+        char *end = argv[i];
+        if (n < count) *options[n].value = strtol(argv[i] + strlen(options[n].name), &end, 10);
+        if (n < count && !*end && *options[n].value >= 0) continue;
+        s->dtype = !strcmp(argv[i], "f32")    ? BANDATTN_F32
+                   : !strcmp(argv[i], "f16")  ? BANDATTN_F16
+                   : !strcmp(argv[i], "bf16") ? BANDATTN_BF16
+                                              : 0;
+        if (s->dtype) continue;
+        printf("%s is not understood. Give f32, f16 or bf16, and whole numbers for any of:\n", argv[i]);
+        for (n = 0; n < count; n++)
+            printf("  %s%ld\n", options[n].name, *options[n].value);
+        return false;
+    }
+    s->sk = s->sk ? s->sk : s->sq;
+    s->dv = s->dv ? s->dv : s->d;
+    s->rounds = (long)ba_clamp(s->rounds, 1, 99);
+    return true;
+}
+
+static void *filled(int32_t dtype, long count, double low, double high) {
+    static uint32_t state = 1;
+    const size_t size = (size_t)ba_dtype_size(dtype);
+    char *data = aligned_alloc(64, ((size_t)count * size / 64 + 1) * 64);
+    if (!data) {
+        puts("out of memory");
+        exit(1);
+    }
+    for (size_t n = 0; dtype <= BANDATTN_BF16 && n < (size_t)count; n++) {
+        state = state * 1664525 + 1013904223;
+        ba_store_real(data + n * size, dtype, low + (high - low) * (state >> 8) * 0x1p-24);
+    }
+    return data;
+}
+
+static bandattn_tensor activations(const settings *s, long tokens, long heads, long dim) {
+    bandattn_tensor t = bandattn_tensor4(filled(s->dtype, s->b * tokens * heads * dim, -1.7, 1.7),
+                                         s->dtype, s->b, tokens, heads, dim);
+    if (s->heads_first) {
+        t.stride[1] = dim;
+        t.stride[2] = tokens * dim;
+    }
+    return t;
+}
+
+/* The mask and the ranges hide nothing, so that they show the cost of having the option on. */
+static void describe(const settings *s, bandattn_args *args, bandattn_band *band) {
+    args->q = activations(s, s->sq, s->h, s->d);
+    args->k = activations(s, s->sk, s->hk, s->d);
+    args->v = activations(s, s->sk, s->hk, s->dv);
+    args->out = activations(s, s->sq, s->h, s->dv);
+    args->band = band;
+    args->softcap = (double)s->softcap;
+    band->causal = s->causal != 0;
+    band->window = s->window;
+    band->align = BANDATTN_BOTTOM_RIGHT;
+    const bandattn_tensor per_head = bandattn_tensor1(filled(BANDATTN_F32, s->h, 0, 0.5), BANDATTN_F32, s->h);
+    if (s->sinks) args->sinks = per_head;
+    if (s->alibi) args->alibi_slopes = per_head;
+    if (s->padding)
+        args->mask = bandattn_tensor1(memset(filled(BANDATTN_BOOL, s->sk, 0, 0), 1, (size_t)s->sk),
+                                      BANDATTN_BOOL, s->sk);
+    static const int32_t everything[] = {0, INT32_MAX};
+    if (s->key_range)
+        band->key_range = (bandattn_tensor){(void *)everything, BANDATTN_I32, 3, {s->b, s->sq, 2}, {0, 0, 1}};
+}
+
+static int by_value(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static double median(double *values, long count) {
+    qsort(values, (size_t)count, sizeof *values, by_value);
+    return values[count / 2];
+}
+
+int main(int argc, char **argv) {
+    settings s;
+    if (!parse(argc, argv, &s)) return 2;
+    bandattn_args args = BANDATTN_ARGS_INIT;
+    bandattn_band band = BANDATTN_BAND_INIT;
+    bandattn_info info = BANDATTN_INFO_INIT;
+    bandattn_error error;
+    describe(&s, &args, &band);
+    if (bandattn_get_info(NULL, &info, &error) || bandattn_attention(NULL, &args, &error)) {
+        puts(error.message);
+        return 1;
+    }
+
+    double pairs = 0;
+    for (long i = 0; i < s.sq; i++)
+        pairs += (double)ba_clamp(s.causal || s.window ? s.sk - s.sq + i + 1 : s.sk, 0,
+                                  s.window ? s.window : s.sk);
+    const double flop = 2 * pairs * (double)(s.b * s.h * (s.d + s.dv));
+    const long keys = s.window ? (long)ba_min(s.sk, s.window + s.sq - 1) : s.sk;
+    const double bytes = (double)(s.b * keys * s.hk * (s.d + s.dv) * ba_dtype_size(s.dtype));
+    const bool streams = s.sq <= 16;
+    const int isa = info.isa == BANDATTN_ISA_AMX && s.dtype != BANDATTN_BF16 ? BANDATTN_ISA_AVX512 : (int)info.isa;
+
+    double times[99], of_compute[99], of_reads[99];
+    for (long round = 0; round < s.rounds; round++) {
+        const double compute = bench_compute_ceiling(isa, info.num_threads);
+        const double reads = streams ? bench_read_ceiling(isa, info.num_threads) : INFINITY;
+        const double start = bench_seconds();
+        int calls = 0;
+        for (; !calls || bench_seconds() - start < 0.03; calls++)
+            bandattn_attention(NULL, &args, NULL);
+        times[round] = (bench_seconds() - start) / calls;
+        of_compute[round] = flop / times[round] / compute;
+        of_reads[round] = bytes / times[round] / reads;
+    }
+    const double time = median(times, s.rounds);
+    printf("%s, %d threads: %9.3f ms, %6.1f GFLOP/s (%.1f%% of the ceiling)", info.isa_name,
+           info.num_threads, time * 1e3, flop / time * 1e-9, 100 * median(of_compute, s.rounds));
+    if (streams) printf(", %.1f GB/s (%.1f%%)", bytes / time * 1e-9, 100 * median(of_reads, s.rounds));
+    printf("\n");
+    return 0;
+}

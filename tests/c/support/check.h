@@ -1,0 +1,44 @@
+/* The test harness: a test is a function, and a program runs its tests on every kernel. */
+#ifndef TEST_CHECK_H
+#define TEST_CHECK_H
+
+#include <inttypes.h>
+
+#include "core/dtype.h"
+
+#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+
+/* Write the condition so that NaN makes it false. */
+#define CHECK(condition, ...) check_that(condition, __FILE__, __LINE__, __VA_ARGS__)
+__attribute__((format(printf, 4, 5))) bool check_that(bool holds, const char *file, int line,
+                                                      const char *format, ...);
+
+typedef struct test {
+    const char *name;
+    void (*run)(void);
+} test;
+
+#define TEST(function) { #function, function }
+
+/* Both return the program's exit status. The first runs the tests once for each instruction set
+ * that this binary can run here, and names the others. */
+int run_on_every_kernel(const test *tests, int count);
+int run_once(const test *tests, int count);
+
+/* The instruction set under test, and a context on it with three threads. */
+extern int test_isa;
+extern bandattn_context *test_context;
+
+/* Seeded random numbers. A failure prints the last seed. */
+void seed_random(uint64_t seed);
+int64_t random_int(int64_t lo, int64_t hi); /* both included */
+double random_normal(void);
+#define ONE_IN(n) (random_int(1, n) == 1)
+
+int64_t pick_from(const int64_t *values, int count);
+#define PICK(...) pick_from((const int64_t[]){__VA_ARGS__}, COUNT(((const int64_t[]){__VA_ARGS__})))
+
+/* How many random problems to try: `usual`, times BANDATTN_TEST_SCALE if that is set. */
+int trials(int usual);
+
+#endif

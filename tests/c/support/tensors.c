@@ -1,0 +1,147 @@
+#include "support/tensors.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "support/check.h"
+
+enum { POISON = 0xff };
+
+typedef struct mapping {
+    char *start; /* after the first guard page */
+    size_t bytes;
+} mapping;
+
+static mapping mappings[4096];
+static int mapping_count;
+
+static size_t page_size(void) { return (size_t)sysconf(_SC_PAGESIZE); }
+
+void *new_sparse(size_t bytes) {
+    const size_t page = page_size();
+    bytes = (bytes + page - 1) / page * page;
+    char *all = mmap(NULL, bytes + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
+                     -1, 0);
+    if (all == MAP_FAILED || mapping_count == COUNT(mappings) ||
+        mprotect(all + page, bytes, PROT_READ | PROT_WRITE))
+        abort();
+    mappings[mapping_count++] = (mapping){all + page, bytes};
+    return all + page;
+}
+
+void free_tensors(void) {
+    for (; mapping_count; mapping_count--) {
+        const mapping *m = &mappings[mapping_count - 1];
+        munmap(m->start - page_size(), m->bytes + 2 * page_size());
+    }
+}
+
+bandattn_tensor new_tensor(int32_t dtype, layout how, int rank, const int64_t *shape) {
+    bandattn_tensor t = bandattn_tensor_of(NULL, dtype, rank, shape);
+    int64_t stride = how == SPACED ? 2 : 1, last = 0;
+    for (int n = rank - 1; n >= 0; n--) {
+        const int axis = how == SWAPPED && rank > 2 && (n == 1 || n == 2) ? 3 - n : n;
+        t.stride[axis] = how == BACKWARDS ? -stride : stride;
+        last += stride * ba_max(shape[axis] - 1, 0);
+        stride = stride * ba_max(shape[axis], 1) + (how == GAPPED && n == rank - 1 ? 3 : 0);
+    }
+    const size_t size = (size_t)ba_dtype_size(dtype);
+    const size_t bytes = count_of(&t) ? (size_t)(last + 1) * size : 0;
+    char *start = new_sparse(bytes);
+    const size_t room = mappings[mapping_count - 1].bytes;
+    memset(start, POISON, room);
+    if (how != AT_START) start += room - bytes;
+    t.data = how == BACKWARDS && bytes ? start + bytes - size : start;
+    return t;
+}
+
+bandattn_tensor new_list(int32_t dtype, int count, const double *values) {
+    const bandattn_tensor t = TENSOR(dtype, PLAIN, count);
+    for (int n = 0; n < count; n++)
+        put(&t, n, values[n]);
+    return t;
+}
+
+int64_t count_of(const bandattn_tensor *t) {
+    int64_t count = t->dtype != 0;
+    for (int axis = 0; axis < t->rank; axis++)
+        count *= t->shape[axis];
+    return count;
+}
+
+void *address_of(const bandattn_tensor *t, int64_t n) {
+    int64_t offset = 0;
+    for (int axis = t->rank - 1; axis >= 0; n /= t->shape[axis--])
+        offset += n % t->shape[axis] * t->stride[axis];
+    return (char *)t->data + offset * ba_dtype_size(t->dtype);
+}
+
+double get(const bandattn_tensor *t, int64_t n) {
+    const void *p = address_of(t, n);
+    if (t->dtype == BANDATTN_BOOL) return *(const uint8_t *)p;
+    return t->dtype >= BANDATTN_I32 ? (double)ba_load_index(p, t->dtype) : ba_load_real(p, t->dtype);
+}
+
+void put(const bandattn_tensor *t, int64_t n, double value) {
+    void *p = address_of(t, n);
+    switch (t->dtype) {
+    case BANDATTN_BOOL: *(uint8_t *)p = (uint8_t)value; break;
+    case BANDATTN_I32: *(int32_t *)p = (int32_t)value; break;
+    case BANDATTN_I64: *(int64_t *)p = (int64_t)value; break;
+    default: ba_store_real(p, t->dtype, value);
+    }
+}
+
+void fill(const bandattn_tensor *t, double value) {
+    for (int64_t n = count_of(t) - 1; n >= 0; n--)
+        put(t, n, value);
+}
+
+void fill_normal(const bandattn_tensor *t, double deviation) {
+    for (int64_t n = count_of(t) - 1; n >= 0; n--)
+        put(t, n, deviation * random_normal());
+}
+
+void copy_into(const bandattn_tensor *to, const bandattn_tensor *from) {
+    for (int64_t n = count_of(to) - 1; n >= 0; n--)
+        put(to, n, get(from, n));
+}
+
+bandattn_tensor copy_of(const bandattn_tensor *t, int32_t dtype, layout how) {
+    const bandattn_tensor copy = new_tensor(dtype, how, t->rank, t->shape);
+    copy_into(&copy, t);
+    return copy;
+}
+
+bandattn_tensor slice(bandattn_tensor t, int axis, int64_t first, int64_t count) {
+    t.data = (char *)t.data + first * t.stride[axis] * ba_dtype_size(t.dtype);
+    t.shape[axis] = count;
+    return t;
+}
+
+bool same_bits(const bandattn_tensor *a, const bandattn_tensor *b) {
+    if (a->dtype != b->dtype || count_of(a) != count_of(b)) return false;
+    for (int64_t n = count_of(a) - 1; n >= 0; n--)
+        if (memcmp(address_of(a, n), address_of(b, n), (size_t)ba_dtype_size(a->dtype)) != 0)
+            return false;
+    return true;
+}
+
+static bool poison_remains(const bandattn_tensor *t, bool except_elements) {
+    const mapping *m = mappings;
+    while ((char *)t->data < m->start || (char *)t->data > m->start + m->bytes)
+        m++;
+    uint8_t *bytes = malloc(m->bytes + 1);
+    memcpy(bytes, m->start, m->bytes);
+    for (int64_t n = count_of(t) - 1; except_elements && n >= 0; n--)
+        memset(bytes + ((char *)address_of(t, n) - m->start), POISON, (size_t)ba_dtype_size(t->dtype));
+    size_t at = 0;
+    while (at < m->bytes && bytes[at] == POISON)
+        at++;
+    free(bytes);
+    return at == m->bytes;
+}
+
+bool untouched(const bandattn_tensor *t) { return poison_remains(t, false); }
+bool surroundings_untouched(const bandattn_tensor *t) { return poison_remains(t, true); }

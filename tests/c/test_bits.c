@@ -1,0 +1,124 @@
+/* A sequence's result has the same bits whatever else changes. */
+#include <fenv.h>
+
+#include "support/draw.h"
+
+/* Long enough for several splits, and small enough in rows that threads must share the keys. */
+static call draw_long_call(int seed) {
+    seed_random((uint64_t)seed);
+    if (seed % 3 == 0) return draw_call(draw_sizes(5000000));
+    const int64_t kv_heads = PICK(1, 2, 3), dim = PICK(16, 24);
+    return draw_call((sizes){.sq = PICK(1, 1, 3, 10), .sk = random_int(600, 6000), .batch = PICK(1, 2),
+                             .heads = kv_heads * PICK(1, 4), .kv_heads = kv_heads, .dim = dim,
+                             .v_dim = dim, .dtype = (int32_t)PICK(F32, BF16)});
+}
+
+static void backwards_in_turn(void *calls, int32_t count, bandattn_task task, void *data) {
+    ++*(int *)calls;
+    while (count--)
+        task(data, count);
+}
+
+static void any_threads(void) {
+    int host_calls = 0;
+    for (int seed = 0; seed < trials(60); seed++, free_tensors()) {
+        call c = draw_long_call(seed);
+        attend(&c);
+        const int32_t counts[] = {1, 2, 7, 64};
+        for (int i = 0; i < COUNT(counts); i++) {
+            const bandattn_options options = {sizeof options, counts[i], test_isa,
+                                              counts[i] > 2 ? backwards_in_turn : NULL, &host_calls};
+            bandattn_context *context = NULL;
+            call other = with_new_outputs(&c);
+            CHECK(!bandattn_context_create(&options, &context, NULL) &&
+                      !bandattn_attention(context, args_of(&other), NULL),
+                  "refused");
+            CHECK(same_results(&c, &other), "%d threads differ from 3", counts[i]);
+            bandattn_context_destroy(context);
+        }
+    }
+    CHECK(host_calls > 0, "the host's parallel-for was never used");
+}
+
+static bandattn_tensor own_part(bandattn_tensor t, int batch_rank, int64_t b) {
+    return t.rank == batch_rank && t.shape[0] > 1 ? slice(t, 0, b, 1) : t;
+}
+
+static void any_neighbours(void) {
+    for (int seed = 0; seed < trials(60); seed++, free_tensors()) {
+        call c = draw_long_call(seed);
+        attend(&c);
+        const int64_t b = c.args.q.shape[0] - 1;
+        call part = c;
+        bandattn_tensor *batched[] = {&part.args.q, &part.args.k, &part.args.v, &part.args.out,
+                                      &part.args.mask};
+        bandattn_per_seq *lengths[] = {&part.band.q_offset, &part.band.q_len, &part.band.kv_start,
+                                       &part.band.kv_len, &part.band.kv_origin};
+        for (int i = 0; i < COUNT(batched); i++) {
+            *batched[i] = own_part(*batched[i], 4, b);
+            lengths[i]->each = own_part(lengths[i]->each, 1, b);
+        }
+        part.args.lse = own_part(c.args.lse, 3, b);
+        part.args.alibi_slopes = own_part(c.args.alibi_slopes, 2, b);
+        part.band.key_range = own_part(c.band.key_range, 3, b);
+        call alone = with_new_outputs(&part);
+        attend(&alone);
+        CHECK(same_results(&part, &alone), "a sequence differs alone");
+    }
+}
+
+static bandattn_tensor with_room(const bandattn_tensor *t, int64_t before, int64_t after) {
+    const bandattn_tensor big = TENSOR(t->dtype, (layout)random_int(0, LAYOUTS - 1), t->shape[0],
+                                       before + t->shape[1] + after, t->shape[2], t->shape[3]);
+    const bandattn_tensor middle = slice(big, 1, before, t->shape[1]);
+    copy_into(&middle, t);
+    return big;
+}
+
+/* More slots, more padded queries, left padding and another layout. */
+static void any_capacity_or_padding(void) {
+    for (int seed = 0; seed < trials(40); seed++, free_tensors()) {
+        seed_random((uint64_t)seed);
+        const sizes s = {.sq = PICK(1, 3, 30), .sk = random_int(30, 2500), .heads = 4, .kv_heads = 2,
+                         .dim = PICK(16, 20), .dtype = (int32_t)PICK(F32, F16, BF16)};
+        call c = random_call(s);
+        c.band.causal = 1;
+        c.band.window = PICK(0, 100, 700);
+        c.band.sink_tokens = PICK(0, 4);
+        c.band.align = BANDATTN_BOTTOM_RIGHT;
+        attend(&c);
+
+        call roomy = c;
+        const int64_t padding = random_int(0, 600), spare = random_int(0, 2000);
+        roomy.args.q = with_room(&c.args.q, 0, 40);
+        roomy.args.k = with_room(&c.args.k, padding, spare);
+        roomy.args.v = with_room(&c.args.v, padding, spare);
+        roomy.args.out = new_tensor(F32, PLAIN, 4, roomy.args.q.shape);
+        roomy.args.lse = TENSOR(F32, PLAIN, 1, 4, s.sq + 40);
+        roomy.band.q_len = bandattn_all(s.sq);
+        roomy.band.kv_start = bandattn_all(padding);
+        roomy.band.kv_len = bandattn_all(padding + s.sk);
+        attend(&roomy);
+        roomy.args.out.shape[1] = roomy.args.lse.shape[2] = s.sq;
+        CHECK(same_results(&c, &roomy), "capacity or padding changed the bits");
+    }
+}
+
+static void any_rounding_mode(void) {
+    call c = random_call((sizes){.sq = 20, .sk = 100}), other = with_new_outputs(&c);
+    c.args.softcap = other.args.softcap = 7;
+    attend(&c);
+    fesetround(FE_UPWARD);
+    attend(&other);
+    CHECK(fegetround() == FE_UPWARD, "the caller's rounding mode was lost");
+    fesetround(FE_TONEAREST);
+    CHECK(same_results(&c, &other), "the rounding mode changed the bits");
+    volatile float tiny = 0x1p-126f;
+    CHECK(tiny / 2 > 0, "the caller's thread was left flushing subnormals");
+}
+
+int main(void) {
+    const test tests[] = {TEST(any_threads), TEST(any_neighbours), TEST(any_capacity_or_padding),
+                          TEST(any_rounding_mode)};
+    return run_on_every_kernel(tests, COUNT(tests));
+}

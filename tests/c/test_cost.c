@@ -1,0 +1,90 @@
+/* Cost follows the visible keys, and memory stays bounded. Nothing here is timed. */
+#include <sys/mman.h>
+
+#include "support/accuracy.h"
+
+static uint64_t workspace_of(const call *c, const bandattn_context *context) {
+    uint64_t size = 0;
+    CHECK(!bandattn_workspace_size(context, &c->args, &size, NULL), "refused");
+    return size;
+}
+
+static void under_32_mib_a_thread(void) {
+    const int64_t lengths[] = {131072, BA_MAX_POSITION}, dims[] = {64, 128, 576, 1024};
+    for (int n = 0; n < 48; n++) {
+        const int64_t sk = lengths[n % 2], sq = n / 2 % 2 ? sk : 1, dim = dims[n / 4 % 4];
+        const bandattn_options options = {sizeof options, n < 16 ? 1 : n < 32 ? 2 : 96, test_isa, NULL, NULL};
+        bandattn_context *context = NULL;
+        bandattn_context_create(&options, &context, NULL);
+        call c = {BANDATTN_ARGS_INIT, BANDATTN_BAND_INIT};
+        c.args.q = bandattn_tensor4(NULL, BF16, 64, sq, 128, dim);
+        c.args.k = c.args.v = bandattn_tensor4(NULL, BF16, 64, sk, 16, dim);
+        const uint64_t each = workspace_of(&c, context) / (uint64_t)options.num_threads;
+        CHECK(each < 32 << 20, "%" PRIu64 " bytes a thread at head size %" PRId64, each, dim);
+        bandattn_context_destroy(context);
+    }
+}
+
+/* The workspace ends at an unreadable page, starts at an odd address and is full of NaN. */
+static void a_workspace_serves_smaller_calls(void) {
+    sizes s = {.sq = 70, .sk = 5000, .batch = 2, .heads = 6, .kv_heads = 3, .dim = 8, .dtype = BF16};
+    const call largest = random_call(s);
+    const uint64_t size = workspace_of(&largest, test_context) + 1;
+    const bandattn_tensor workspace = TENSOR(BOOL, PLAIN, (int64_t)size);
+    for (int n = 0; n < 12; n++) {
+        call c = random_call(s), own = with_new_outputs(&c);
+        c.args.workspace = workspace.data;
+        c.args.workspace_size = size;
+        attend(&c);
+        attend(&own);
+        CHECK(same_results(&c, &own), "the workspace changed the result");
+        s.sq = random_int(1, PICK(4, 70));
+        s.sk = random_int(1, 5000);
+        s.batch = random_int(1, 2);
+    }
+    CHECK(!untouched(&workspace) && surroundings_untouched(&workspace), "the workspace was misused");
+}
+
+enum { DIM = 1024, SLOTS = 1 << 24, SEEN = 512 };
+
+/* A cache of 64 GiB in which only two runs of slots can be read. */
+static call mostly_unreadable(int64_t sq, int64_t second_run) {
+    call c = random_call((sizes){.sq = sq, .sk = 1, .dim = DIM});
+    const size_t slot = DIM * sizeof(float);
+    char *cache = new_sparse(SLOTS * slot);
+    mprotect(cache + SEEN * slot, (size_t)(second_run - SEEN) * slot, PROT_NONE);
+    mprotect(cache + (size_t)(second_run + SEEN) * slot, (size_t)(SLOTS - second_run - SEEN) * slot,
+             PROT_NONE);
+    c.args.k = c.args.v = bandattn_tensor4(cache, F32, 1, SLOTS, 1, DIM);
+    c.args.compute = BF16;
+    return c;
+}
+
+static void check_key_counts(call *c, double count) {
+    attend(c);
+    for (int64_t n = 0; n < count_of(&c->args.lse); n++)
+        CHECK(fabs(get(&c->args.lse, n) - log(count)) < 1e-5, "row %" PRId64 " saw other keys", n);
+}
+
+static void hidden_tiles_are_never_visited(void) {
+    const int64_t far = 9000 * (int64_t)1024;
+    for (int64_t sq = 2; sq < 40; sq += 18) {
+        call c = mostly_unreadable(sq, far);
+        c.band.q_offset = bandattn_all(far + 300);
+        c.band.window = 20;
+        c.band.sink_tokens = 4;
+        check_key_counts(&c, 24);
+
+        c = mostly_unreadable(sq, far);
+        c.band.key_range = TENSOR(I64, PLAIN, 1, sq, 2);
+        for (int64_t n = 0; n < 2 * sq; n++)
+            put(&c.band.key_range, n, (double)(n / 2 % 2 * far + n % 2 * 10));
+        check_key_counts(&c, 10);
+    }
+}
+
+int main(void) {
+    const test tests[] = {TEST(under_32_mib_a_thread), TEST(a_workspace_serves_smaller_calls),
+                          TEST(hidden_tiles_are_never_visited)};
+    return run_on_every_kernel(tests, COUNT(tests));
+}
