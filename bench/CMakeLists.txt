@@ -9,4 +9,4 @@ target_link_libraries(bench_ceiling PRIVATE bandattn OpenMP::OpenMP_C)
 
 add_executable(bench_kernel kernel.c)
 target_include_directories(bench_kernel PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(bench_kernel PRIVATE bandattn bench_ceiling m)
+target_link_libraries(bench_kernel PRIVATE bandattn bench_ceiling m ${CMAKE_DL_LIBS})

@@ -14,29 +14,29 @@ double bench_seconds(void) {
 }
 
 /* The body of a function that returns the FLOP it did, on enough sums to hide the latency. */
-#define FMA_LOOP(bytes, sums, in_register)                                                         \
-    typedef float vec __attribute__((vector_size(bytes)));                                         \
-    vec x = {0}, sum[sums] = {{0}};                                                                \
-    for (int turn = 0; turn < TURNS; turn++) {                                                     \
-        UNROLL                                                                                     \
-        for (int i = 0; i < (sums); i++) {                                                         \
-            __asm__ volatile("" : in_register(x));                                                 \
-            sum[i] += x * x;                                                                       \
-            __asm__ volatile("" : in_register(sum[i]));                                            \
-        }                                                                                          \
-    }                                                                                              \
+#define FMA_LOOP(bytes, sums, in_register)                 \
+    typedef float vec __attribute__((vector_size(bytes))); \
+    vec x = {0}, sum[sums] = {{0}};                        \
+    for (int turn = 0; turn < TURNS; turn++) {             \
+        UNROLL                                             \
+        for (int i = 0; i < (sums); i++) {                 \
+            __asm__ volatile("" : in_register(x));         \
+            sum[i] += x * x;                               \
+            __asm__ volatile("" : in_register(sum[i]));    \
+        }                                                  \
+    }                                                      \
     return 2.0 * TURNS * (sums) * (bytes) / sizeof(float)
 
 /* The body of a function that reads every byte. Several streams keep more lines in flight. */
-#define READ_LOOP(bytes)                                                                           \
-    typedef uint64_t vec __attribute__((vector_size(bytes)));                                      \
-    const size_t part = size / STREAMS / sizeof(vec);                                              \
-    vec all = {0};                                                                                 \
-    for (size_t at = 0; at < part; at += LINE / sizeof(vec)) {                                     \
-        UNROLL                                                                                     \
-        for (size_t i = 0; i < STREAMS * (LINE / sizeof(vec)); i++)                                \
-            all |= ((const vec *)data)[i % STREAMS * part + at + i / STREAMS];                     \
-    }                                                                                              \
+#define READ_LOOP(bytes)                                                       \
+    typedef uint64_t vec __attribute__((vector_size(bytes)));                  \
+    const size_t part = size / STREAMS / sizeof(vec);                          \
+    vec all = {0};                                                             \
+    for (size_t at = 0; at < part; at += LINE / sizeof(vec)) {                 \
+        UNROLL                                                                 \
+        for (size_t i = 0; i < STREAMS * (LINE / sizeof(vec)); i++)            \
+            all |= ((const vec *)data)[i % STREAMS * part + at + i / STREAMS]; \
+    }                                                                          \
     __asm__ volatile("" : : "m"(all))
 
 #if defined(__x86_64__)
@@ -54,8 +54,9 @@ AVX512 static void read_avx512(const char *data, size_t size) { READ_LOOP(64); }
 
 __attribute__((target("amx-tile,amx-bf16"))) static double multiply_tiles(void) {
     static const uint8_t config[64] = {
-        [0] = 1,   [16] = 64, [18] = 64, [20] = 64, [22] = 64, [24] = 64, [26] = 64, [28] = 64, [30] = 64,
-        [48] = 16, [49] = 16, [50] = 16, [51] = 16, [52] = 16, [53] = 16, [54] = 16, [55] = 16};
+        [0] = 1,   [16] = 64, [18] = 64, [20] = 64, [22] = 64, [24] = 64,
+        [26] = 64, [28] = 64, [30] = 64, [48] = 16, [49] = 16, [50] = 16,
+        [51] = 16, [52] = 16, [53] = 16, [54] = 16, [55] = 16};
     enum { TILE_TURNS = TURNS / 8 };
     _tile_loadconfig(config);
     for (int turn = 0; turn < TILE_TURNS; turn++) {

@@ -1,28 +1,44 @@
 /* Times one shape from C, in turn with the hardware's ceilings, for tuning a kernel. */
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "ceiling.h"
 #include "core/dtype.h"
 
+enum { MAX_ROUNDS = 999 };
+
 typedef struct settings {
     long b, h, hk, d, dv, sq, sk;
     long causal, window, sinks, softcap, alibi, padding, key_range, heads_first, rounds;
     int32_t dtype;
+    const char *against; /* another build of the library */
 } settings;
 
 static bool parse(int argc, char **argv, settings *s) {
-    *s = (settings){.b = 1, .h = 32, .hk = 8, .d = 128, .sq = 2048, .causal = 1, .rounds = 9,
+    *s = (settings){.b = 1,
+                    .h = 32,
+                    .hk = 8,
+                    .d = 128,
+                    .sq = 2048,
+                    .causal = 1,
+                    .rounds = 9,
                     .dtype = BANDATTN_F32};
-#define OPTION(name) {#name "=", &s->name}
+#define OPTION(name) \
+    { #name "=", &s->name }
     const struct {
         const char *name;
         long *value;
-    } options[] = {OPTION(b), OPTION(h), OPTION(hk), OPTION(d), OPTION(dv), OPTION(sq), OPTION(sk),
-                   OPTION(causal), OPTION(window), OPTION(sinks), OPTION(softcap), OPTION(alibi),
+    } options[] = {OPTION(b),       OPTION(h),         OPTION(hk),          OPTION(d),
+                   OPTION(dv),      OPTION(sq),        OPTION(sk),          OPTION(causal),
+                   OPTION(window),  OPTION(sinks),     OPTION(softcap),     OPTION(alibi),
                    OPTION(padding), OPTION(key_range), OPTION(heads_first), OPTION(rounds)};
     const size_t count = sizeof options / sizeof *options;
     for (int i = 1; i < argc; i++) {
+        if (strstr(argv[i], ".so")) {
+            s->against = argv[i];
+            continue;
+        }
         size_t n = 0;
         while (n < count && strncmp(argv[i], options[n].name, strlen(options[n].name)) != 0)
             n++;
@@ -34,14 +50,17 @@ static bool parse(int argc, char **argv, settings *s) {
                    : !strcmp(argv[i], "bf16") ? BANDATTN_BF16
                                               : 0;
         if (s->dtype) continue;
-        printf("%s is not understood. Give f32, f16 or bf16, and whole numbers for any of:\n", argv[i]);
+        printf(
+            "%s is not understood. Give f32, f16 or bf16, the path of a libbandattn.so to compare "
+            "with, and whole numbers for any of:\n",
+            argv[i]);
         for (n = 0; n < count; n++)
             printf("  %s%ld\n", options[n].name, *options[n].value);
         return false;
     }
     s->sk = s->sk ? s->sk : s->sq;
     s->dv = s->dv ? s->dv : s->d;
-    s->rounds = (long)ba_clamp(s->rounds, 1, 99);
+    s->rounds = (long)ba_clamp(s->rounds, 1, MAX_ROUNDS);
     return true;
 }
 
@@ -81,7 +100,8 @@ static void describe(const settings *s, bandattn_args *args, bandattn_band *band
     band->causal = s->causal != 0;
     band->window = s->window;
     band->align = BANDATTN_BOTTOM_RIGHT;
-    const bandattn_tensor per_head = bandattn_tensor1(filled(BANDATTN_F32, s->h, 0, 0.5), BANDATTN_F32, s->h);
+    const bandattn_tensor per_head =
+        bandattn_tensor1(filled(BANDATTN_F32, s->h, 0, 0.5), BANDATTN_F32, s->h);
     if (s->sinks) args->sinks = per_head;
     if (s->alibi) args->alibi_slopes = per_head;
     if (s->padding)
@@ -89,7 +109,8 @@ static void describe(const settings *s, bandattn_args *args, bandattn_band *band
                                       BANDATTN_BOOL, s->sk);
     static const int32_t everything[] = {0, INT32_MAX};
     if (s->key_range)
-        band->key_range = (bandattn_tensor){(void *)everything, BANDATTN_I32, 3, {s->b, s->sq, 2}, {0, 0, 1}};
+        band->key_range =
+            (bandattn_tensor){(void *)everything, BANDATTN_I32, 3, {s->b, s->sq, 2}, {0, 0, 1}};
 }
 
 static int by_value(const void *a, const void *b) {
@@ -99,6 +120,36 @@ static int by_value(const void *a, const void *b) {
 static double median(double *values, long count) {
     qsort(values, (size_t)count, sizeof *values, by_value);
     return values[count / 2];
+}
+
+typedef bandattn_status (*attention)(const bandattn_context *, const bandattn_args *,
+                                     bandattn_error *);
+
+static double seconds_per_call(attention function, const bandattn_args *args) {
+    const double start = bench_seconds();
+    int calls = 0;
+    for (; !calls || bench_seconds() - start < 0.02; calls++)
+        function(NULL, args, NULL);
+    return (bench_seconds() - start) / calls;
+}
+
+static int compare_builds(const settings *s, const bandattn_args *args) {
+    void *library = dlopen(s->against, RTLD_NOW);
+    attention other = NULL;
+    if (library) *(void **)&other = dlsym(library, "bandattn_attention");
+    if (!other) {
+        puts(dlerror());
+        return 1;
+    }
+    double ratios[MAX_ROUNDS], times[MAX_ROUNDS];
+    for (long round = 0; round < s->rounds; round++) {
+        const double before = round % 2 ? seconds_per_call(other, args) : 0;
+        times[round] = seconds_per_call(bandattn_attention, args);
+        ratios[round] = (round % 2 ? before : seconds_per_call(other, args)) / times[round];
+    }
+    printf("%9.3f ms, %.3fx the speed of the other build\n", median(times, s->rounds) * 1e3,
+           median(ratios, s->rounds));
+    return 0;
 }
 
 int main(int argc, char **argv) {
@@ -114,6 +165,8 @@ int main(int argc, char **argv) {
         return 1;
     }
 
+    if (s.against) return compare_builds(&s, &args);
+
     double pairs = 0;
     for (long i = 0; i < s.sq; i++)
         pairs += (double)ba_clamp(s.causal || s.window ? s.sk - s.sq + i + 1 : s.sk, 0,
@@ -122,24 +175,22 @@ int main(int argc, char **argv) {
     const long keys = s.window ? (long)ba_min(s.sk, s.window + s.sq - 1) : s.sk;
     const double bytes = (double)(s.b * keys * s.hk * (s.d + s.dv) * ba_dtype_size(s.dtype));
     const bool streams = s.sq <= 16;
-    const int isa = info.isa == BANDATTN_ISA_AMX && s.dtype != BANDATTN_BF16 ? BANDATTN_ISA_AVX512 : (int)info.isa;
+    const int isa = info.isa == BANDATTN_ISA_AMX && s.dtype != BANDATTN_BF16 ? BANDATTN_ISA_AVX512
+                                                                             : (int)info.isa;
 
-    double times[99], of_compute[99], of_reads[99];
+    double times[MAX_ROUNDS], of_compute[MAX_ROUNDS], of_reads[MAX_ROUNDS];
     for (long round = 0; round < s.rounds; round++) {
         const double compute = bench_compute_ceiling(isa, info.num_threads);
         const double reads = streams ? bench_read_ceiling(isa, info.num_threads) : INFINITY;
-        const double start = bench_seconds();
-        int calls = 0;
-        for (; !calls || bench_seconds() - start < 0.03; calls++)
-            bandattn_attention(NULL, &args, NULL);
-        times[round] = (bench_seconds() - start) / calls;
+        times[round] = seconds_per_call(bandattn_attention, &args);
         of_compute[round] = flop / times[round] / compute;
         of_reads[round] = bytes / times[round] / reads;
     }
     const double time = median(times, s.rounds);
     printf("%s, %d threads: %9.3f ms, %6.1f GFLOP/s (%.1f%% of the ceiling)", info.isa_name,
            info.num_threads, time * 1e3, flop / time * 1e-9, 100 * median(of_compute, s.rounds));
-    if (streams) printf(", %.1f GB/s (%.1f%%)", bytes / time * 1e-9, 100 * median(of_reads, s.rounds));
+    if (streams)
+        printf(", %.1f GB/s (%.1f%%)", bytes / time * 1e-9, 100 * median(of_reads, s.rounds));
     printf("\n");
     return 0;
 }

@@ -1,0 +1,5 @@
+foreach(name layer)
+  add_executable(example_${name} ${name}.c)
+  target_link_libraries(example_${name} PRIVATE bandattn::bandattn m)
+  add_test(NAME example_${name} COMMAND example_${name})
+endforeach()

@@ -158,9 +158,15 @@ static inline bandattn_per_seq bandattn_each(const int32_t *values, int64_t coun
 
 /* The bytes of a growable struct: its size, then zeros. */
 #ifdef __cplusplus
-#define BANDATTN_INIT(type) ([] { type s{}; s.struct_size = sizeof s; return s; }())
+#define BANDATTN_INIT(type)       \
+    ([] {                         \
+        type s{};                 \
+        s.struct_size = sizeof s; \
+        return s;                 \
+    }())
 #else
-#define BANDATTN_INIT(type) { .struct_size = sizeof(type) }
+#define BANDATTN_INIT(type) \
+    { .struct_size = sizeof(type) }
 #endif
 
 /* ---- The band: which keys a query sees --------------------------------------------------- */

@@ -19,7 +19,7 @@ bandattn_status bandattn_workspace_size(const bandattn_context *context, const b
 }
 
 static bandattn_status attention(const bandattn_context *context, const bandattn_args *args,
-                                   bandattn_error *error) {
+                                 bandattn_error *error) {
     bandattn_context c;
     ba_call call;
     BA_TRY(ba_resolve_context(context, &c, error));
@@ -29,11 +29,13 @@ static bandattn_status attention(const bandattn_context *context, const bandattn
     const size_t needed = ba_forward_workspace(&call.problem, c.max_isa, c.threads.count);
     void *given = call.args.workspace;
     if (given && call.args.workspace_size < needed)
-        return BA_BAD_VALUE("workspace_size is %" PRIu64 ": this call needs %zu bytes on %d threads, "
+        return BA_BAD_VALUE("workspace_size is %" PRIu64
+                            ": this call needs %zu bytes on %d threads, "
                             "as bandattn_workspace_size reports",
                             call.args.workspace_size, needed, c.threads.count);
     void *workspace = given ? given : malloc(needed);
-    if (!workspace) return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a workspace of %zu bytes", needed);
+    if (!workspace)
+        return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a workspace of %zu bytes", needed);
     ba_forward(&call.problem, c.max_isa, &c.threads, workspace);
     if (!given) free(workspace);
     return BANDATTN_OK;
@@ -53,7 +55,8 @@ bandattn_status bandattn_reference(const bandattn_args *args, bandattn_error *er
     BA_TRY(ba_check_sizes(args, BA_FOR_REFERENCE, &call, error));
     BA_TRY(ba_check_contents(&call, error));
     if (ba_reference_attention(&call.problem)) return BANDATTN_OK;
-    return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a row of " I64 " scores", call.problem.kv_size);
+    return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a row of " I64 " scores",
+                   call.problem.kv_size);
 }
 
 bandattn_status bandattn_weights(const bandattn_args *args, int32_t kind,
@@ -61,10 +64,12 @@ bandattn_status bandattn_weights(const bandattn_args *args, int32_t kind,
     ba_call call;
     BA_TRY(ba_check_sizes(args, BA_FOR_WEIGHTS, &call, error));
     if (kind != BANDATTN_PROBABILITIES && kind != BANDATTN_SCORES)
-        return BA_BAD_VALUE("kind is %d: it must be BANDATTN_PROBABILITIES or BANDATTN_SCORES", kind);
+        return BA_BAD_VALUE("kind is %d: it must be BANDATTN_PROBABILITIES or BANDATTN_SCORES",
+                            kind);
     if (!weights) return BA_BAD_VALUE("weights is NULL: it is required");
     call.args.out = *weights;
     BA_TRY(ba_check_contents(&call, error));
     if (ba_reference_weights(&call.problem, kind, &call.problem.out)) return BANDATTN_OK;
-    return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a row of " I64 " scores", call.problem.kv_size);
+    return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a row of " I64 " scores",
+                   call.problem.kv_size);
 }

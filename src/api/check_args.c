@@ -11,29 +11,35 @@ static int float_types(const ba_call *call) {
 }
 
 static ba_role q_role(const ba_call *call) {
-    return (ba_role){"q", "(B, Sq, H, D)", float_types(call), 4, {BA_ANY, BA_ANY, BA_ANY, BA_ANY},
+    return (ba_role){"q",  "(B, Sq, H, D)", float_types(call), 4, {BA_ANY, BA_ANY, BA_ANY, BA_ANY},
                      false};
 }
 
 static ba_role k_role(const ba_call *call) {
     const ba_problem *p = &call->problem;
-    return (ba_role){"k", "(B, Sk, Hk, D)", float_types(call), 4, {p->batch, BA_ANY, BA_ANY, p->dim},
-                     false};
+    return (ba_role){
+        "k", "(B, Sk, Hk, D)", float_types(call), 4, {p->batch, BA_ANY, BA_ANY, p->dim}, false};
 }
 
 static ba_role v_role(const ba_call *call) {
     const ba_problem *p = &call->problem;
-    return (ba_role){"v", "(B, Sk, Hk, Dv)", float_types(call), 4,
-                     {p->batch, p->kv_size, p->kv_heads, BA_ANY}, false};
+    return (ba_role){
+        "v",  "(B, Sk, Hk, Dv)", float_types(call), 4, {p->batch, p->kv_size, p->kv_heads, BA_ANY},
+        false};
 }
 
 static ba_role out_role(const ba_call *call) {
     const ba_problem *p = &call->problem;
     if (call->purpose == BA_FOR_WEIGHTS)
-        return (ba_role){"weights", "(B, H, Sq, Sk)", float_types(call), 4,
-                         {p->batch, p->heads, p->q_size, p->kv_size}, false};
-    return (ba_role){"out", "(B, Sq, H, Dv)", float_types(call), 4,
-                     {p->batch, p->q_size, p->heads, p->v_dim}, false};
+        return (ba_role){"weights",
+                         "(B, H, Sq, Sk)",
+                         float_types(call),
+                         4,
+                         {p->batch, p->heads, p->q_size, p->kv_size},
+                         false};
+    return (ba_role){
+        "out", "(B, Sq, H, Dv)", float_types(call), 4, {p->batch, p->q_size, p->heads, p->v_dim},
+        false};
 }
 
 static bandattn_status check_head_size(const char *name, const bandattn_tensor *t, int32_t *dim,
@@ -51,8 +57,8 @@ bandattn_status ba_check_sizes(const bandattn_args *args, ba_purpose purpose, ba
     ba_problem *p = &call->problem;
     call->purpose = purpose;
     *p = (ba_problem){0};
-    BA_TRY(ba_read_struct("args", args, BA_SIZE_THROUGH(bandattn_args, workspace_size), a, sizeof *a,
-                          error));
+    BA_TRY(ba_read_struct("args", args, BA_SIZE_THROUGH(bandattn_args, workspace_size), a,
+                          sizeof *a, error));
 
     const ba_role q = q_role(call);
     BA_TRY(ba_check_shape(&a->q, &q, error));
@@ -97,14 +103,15 @@ static bandattn_status check_tensors(ba_call *call, bandattn_error *error) {
     BA_TRY(ba_check_tensor(&a->out, &out, &p->out, error));
 
     const int floats = float_types(call);
-    const ba_role lse = {"lse", "(B, H, Sq)", floats & (BA_F32 | BA_F64), 3,
-                         {p->batch, p->heads, p->q_size}, false};
-    const ba_role mask = {"mask", "(B, H, Sq, Sk)", floats | BA_BOOL, 4,
-                          {p->batch, p->heads, p->q_size, p->kv_size}, true};
+    const ba_role lse = {
+        "lse", "(B, H, Sq)", floats & (BA_F32 | BA_F64), 3, {p->batch, p->heads, p->q_size}, false};
+    const ba_role mask = {
+        "mask", "(B, H, Sq, Sk)", floats | BA_BOOL, 4, {p->batch, p->heads, p->q_size, p->kv_size},
+        true};
     /* These two are read one number at a time, so any float will do. */
     const ba_role sinks = {"sinks", "(H)", BA_FLOATS | BA_F64, 1, {p->heads}, false};
-    const ba_role slopes = {"alibi_slopes", "(B, H)", BA_FLOATS | BA_F64, 2, {p->batch, p->heads},
-                            true};
+    const ba_role slopes = {"alibi_slopes",       "(B, H)", BA_FLOATS | BA_F64, 2,
+                            {p->batch, p->heads}, true};
     BA_TRY(ba_check_optional(&a->lse, &lse, &p->lse, error));
     BA_TRY(ba_check_optional(&a->mask, &mask, &p->mask, error));
     BA_TRY(ba_check_optional(&a->sinks, &sinks, &p->sinks, error));

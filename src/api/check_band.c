@@ -93,8 +93,8 @@ static const char *needs_position(const bandattn_band *b, const ba_problem *p) {
 static bandattn_status check_position(const bandattn_band *b, const ba_problem *p,
                                       bandattn_error *error) {
     if (b->align < 0 || b->align > BANDATTN_BOTTOM_RIGHT)
-        return BA_BAD_VALUE("align is " I64 ": it must be BANDATTN_TOP_LEFT or BANDATTN_BOTTOM_RIGHT",
-                            b->align);
+        return BA_BAD_VALUE(
+            "align is " I64 ": it must be BANDATTN_TOP_LEFT or BANDATTN_BOTTOM_RIGHT", b->align);
     if (b->align && p->q_offset.given)
         return BA_BAD_VALUE("align and q_offset are both set: give only one, since each says "
                             "where the queries are");

@@ -5,11 +5,11 @@
 #include "core/problem.h"
 
 /* The tensors of a band, for a list of ba_named. */
-#define BA_BAND_TENSORS(band)                                                                      \
-    {"q_offset", &(band).q_offset.each}, {"q_len", &(band).q_len.each},                            \
-        {"kv_start", &(band).kv_start.each}, {"kv_len", &(band).kv_len.each},                      \
-        {"kv_origin", &(band).kv_origin.each}, {                                                   \
-        "key_range", &(band).key_range                                                             \
+#define BA_BAND_TENSORS(band)                                                 \
+    {"q_offset", &(band).q_offset.each}, {"q_len", &(band).q_len.each},       \
+        {"kv_start", &(band).kv_start.each}, {"kv_len", &(band).kv_len.each}, \
+        {"kv_origin", &(band).kv_origin.each}, {                              \
+        "key_range", &(band).key_range                                        \
     }
 
 /* Reads `given`, which may be NULL, into `band`, checks it, and sets the band and the sequences

@@ -34,7 +34,8 @@ static void read_environment(void) {
     default_context.max_isa = isa;
     if (isa == ISA_COUNT)
         ba_describe(&environment_error,
-                    "BANDATTN_ISA is \"%s\": it must be portable, avx2, avx512, amx or neon", value);
+                    "BANDATTN_ISA is \"%s\": it must be portable, avx2, avx512, amx or neon",
+                    value);
 
     value = read_word("BANDATTN_NUM_THREADS", word);
     const long count = strtol(word, &end, 10);
@@ -95,11 +96,13 @@ bandattn_status bandattn_get_info(const bandattn_context *context, bandattn_info
                                   bandattn_error *error) {
     size_t size;
     bandattn_context c;
-    BA_TRY(ba_check_struct_size("info", info, BA_SIZE_THROUGH(bandattn_info, version), &size, error));
+    BA_TRY(
+        ba_check_struct_size("info", info, BA_SIZE_THROUGH(bandattn_info, version), &size, error));
     BA_TRY(ba_resolve_context(context, &c, error));
     const int isa = ba_usable_isa(c.max_isa, true);
-    const bandattn_info own = {info->struct_size, c.threads.count,  isa,
-                               isa_names[isa],    ba_threading_name(&c.threads), BANDATTN_VERSION};
+    const bandattn_info own = {
+        info->struct_size, c.threads.count, isa, isa_names[isa], ba_threading_name(&c.threads),
+        BANDATTN_VERSION};
     memcpy(info, &own, size < sizeof own ? size : sizeof own);
     return BANDATTN_OK;
 }

@@ -14,10 +14,10 @@ __attribute__((format(printf, 2, 3), cold)) void ba_describe(bandattn_error *err
 #define BA_FAIL(status, ...) (ba_describe(error, __VA_ARGS__), (bandattn_status)(status))
 #define BA_BAD_VALUE(...) BA_FAIL(BANDATTN_BAD_VALUE, __VA_ARGS__)
 
-#define BA_TRY(call)                                                                               \
-    do {                                                                                           \
-        const bandattn_status tried = (call);                                                      \
-        if (tried != BANDATTN_OK) return tried;                                                    \
+#define BA_TRY(call)                            \
+    do {                                        \
+        const bandattn_status tried = (call);   \
+        if (tried != BANDATTN_OK) return tried; \
     } while (0)
 
 #endif

@@ -10,8 +10,9 @@
  * the least size that a caller can have. */
 #define BA_SIZE_THROUGH(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
 
-static inline bandattn_status ba_check_struct_size(const char *name, const void *given, size_t least,
-                                                   size_t *size, bandattn_error *error) {
+static inline bandattn_status ba_check_struct_size(const char *name, const void *given,
+                                                   size_t least, size_t *size,
+                                                   bandattn_error *error) {
     if (!given) return BA_BAD_VALUE("%s is NULL: it is required", name);
     *size = *(const uint32_t *)given;
     if (*size < least || *size > 65536)

@@ -1,7 +1,8 @@
 #include "api/check_band.h"
 #include "api/tensor.h"
 
-static void write_ranges(const ba_problem *p, const ba_sequence *seq, int64_t i, const ba_view *to) {
+static void write_ranges(const ba_problem *p, const ba_sequence *seq, int64_t i,
+                         const ba_view *to) {
     const ba_range none = {0, 0};
     ba_range sink = none, keys = none;
     if (i < seq->q_len) {

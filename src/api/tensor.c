@@ -34,7 +34,8 @@ static text shape_text(const int64_t *shape, int rank, bool is_rule) {
 bandattn_status ba_check_shape(const bandattn_tensor *t, const ba_role *role,
                                bandattn_error *error) {
     const char *name = role->name;
-    if (!ba_given(t)) return BA_BAD_VALUE("%s is not given: it must be a %s tensor", name, role->axes);
+    if (!ba_given(t))
+        return BA_BAD_VALUE("%s is not given: it must be a %s tensor", name, role->axes);
     if (t->dtype < 1 || t->dtype >= DTYPE_COUNT)
         return BA_FAIL(BANDATTN_BAD_TYPE, "%s has the unknown type %d: it must be %s", name,
                        t->dtype, types_text(role->types).chars);

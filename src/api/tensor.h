@@ -30,7 +30,8 @@ typedef struct ba_role {
 static inline bool ba_given(const bandattn_tensor *t) { return t->data || t->dtype || t->rank; }
 
 /* Type and shape alone. */
-bandattn_status ba_check_shape(const bandattn_tensor *t, const ba_role *role, bandattn_error *error);
+bandattn_status ba_check_shape(const bandattn_tensor *t, const ba_role *role,
+                               bandattn_error *error);
 
 /* Type, shape and addresses. */
 bandattn_status ba_check_tensor(const bandattn_tensor *t, const ba_role *role, ba_view *view,

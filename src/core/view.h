@@ -11,7 +11,8 @@ typedef struct ba_view {
 } ba_view;
 
 BA_INLINE char *ba_at(const ba_view *t, int64_t i0, int64_t i1, int64_t i2, int64_t i3) {
-    return t->data + (i0 * t->stride[0] + i1 * t->stride[1] + i2 * t->stride[2] + i3 * t->stride[3]);
+    return t->data +
+           (i0 * t->stride[0] + i1 * t->stride[1] + i2 * t->stride[2] + i3 * t->stride[3]);
 }
 
 BA_INLINE double ba_real_at(const ba_view *t, int64_t i0, int64_t i1) {

@@ -19,11 +19,13 @@ typedef struct job {
 static ba_worker lay_out_worker(const job *j, ba_arena *arena) {
     const ba_problem *p = j->shared.problem;
     const int rows = j->limits.rows;
-    const size_t prefill = j->kernels.prefill->scratch_bytes(p->dim, p->v_dim);
-    const size_t decode = j->kernels.decode->scratch_bytes(p->dim, p->v_dim);
+    const size_t prefill = j->kernels.prefill->scratch_bytes(rows, p->dim, p->v_dim);
+    const size_t decode = j->kernels.decode->scratch_bytes(rows, p->dim, p->v_dim);
     ba_worker w;
     w.keys = ba_take(arena, rows, sizeof *w.keys);
-    w.row_at = ba_take(arena, rows, sizeof *w.row_at);
+    w.rows = ba_take(arena, rows, sizeof *w.rows);
+    w.in_at = ba_take(arena, rows, sizeof *w.in_at);
+    w.out_at = ba_take(arena, rows, sizeof *w.out_at);
     w.lo = ba_take(arena, rows, sizeof *w.lo);
     w.hi = ba_take(arena, rows, sizeof *w.hi);
     w.slopes = ba_take(arena, rows, sizeof *w.slopes);

@@ -14,18 +14,13 @@ enum {
 };
 
 static int max_tile_rows(const ba_problem *p, const ba_kernel *kernel) {
-    const int64_t fitting = (int64_t)kernel->tile_rows * 128 / ba_max(ba_max(p->dim, p->v_dim), 128);
+    const int64_t fitting =
+        (int64_t)kernel->tile_rows * 128 / ba_max(ba_max(p->dim, p->v_dim), 128);
     return (int)ba_max(fitting / MIN_TILE_ROWS, 1) * MIN_TILE_ROWS;
 }
 
-/* Several heads share a task only if each has few rows. */
-static int max_task_rows(const ba_problem *p, const ba_kernels *kernels) {
-    const int rows = max_tile_rows(p, kernels->prefill);
-    return (int)ba_max(rows, ba_min((int64_t)2 * rows, (int64_t)8 * BA_ROW_PAD));
-}
-
 ba_plan_limits ba_limits_of(const ba_problem *p, const ba_kernels *kernels, int32_t threads) {
-    const int most = max_task_rows(p, kernels);
+    const int most = max_tile_rows(p, kernels->prefill);
     const int64_t rows = ba_round_up(ba_min(p->q_size * p->group, most), BA_ROW_PAD);
     const bool splits = threads > 1 && p->kv_size > BA_SPLIT_KEYS;
     return (ba_plan_limits){(int)ba_min(rows * p->kv_heads, most),
@@ -51,12 +46,14 @@ static void cut_tiles(const ba_problem *p, const ba_kernels *kernels, ba_sequenc
     const int64_t size = ba_clamp(rows / ba_ceil_div(WANTED_TILES, p->kv_heads),
                                   (int64_t)2 * MIN_TILE_ROWS, INT32_MAX);
     const int64_t tiles = ba_ceil_div(rows, ba_min(size, max_tile_rows(p, kernels->prefill)));
-    plan->tile_rows = (int)ba_min(ba_round_up(ba_ceil_div(rows, tiles), plan->kernel->strip_rows), rows);
+    plan->tile_rows =
+        (int)ba_min(ba_round_up(ba_ceil_div(rows, tiles), plan->kernel->strip_rows), rows);
     plan->tiles = ba_ceil_div(rows, plan->tile_rows);
 
     plan->task_cost = tile_cost(p, plan, plan->tiles / 2);
     plan->cost = plan->task_cost * (double)plan->tiles * (double)p->kv_heads;
-    if (plan->tiles > 1) plan->task_cost = fmax(plan->task_cost, tile_cost(p, plan, plan->tiles - 2));
+    if (plan->tiles > 1)
+        plan->task_cost = fmax(plan->task_cost, tile_cost(p, plan, plan->tiles - 2));
 }
 
 /* Cuts the keys into at most `most` subtrees, as small as that allows. */
@@ -87,7 +84,7 @@ static int cut_tasks(const ba_problem *p, const ba_plan_limits *limits, ba_seque
                      double target, int free_slots) {
     /* Where the heads of a token lie together, one task takes them all, to read memory in order. */
     const bool together = plan->tiles == 1 && p->k.stride[2] <= p->k.stride[1];
-    const int64_t fitting = limits->rows / ba_round_up(plan->tile_rows, BA_ROW_PAD);
+    const int64_t fitting = limits->rows / ba_round_up(plan->tile_rows, plan->kernel->row_step);
     int64_t heads = together ? ba_min(p->kv_heads, fitting) : 1;
 
     const int64_t units = plan->tiles * ba_ceil_div(p->kv_heads, heads);
@@ -96,7 +93,8 @@ static int cut_tasks(const ba_problem *p, const ba_plan_limits *limits, ba_seque
     plan->task_cost /= plan->piece_count;
     while (heads > 1 && plan->task_cost * (double)heads > 2 * target) {
         const int64_t fewer = ba_ceil_div(heads, 2);
-        if (plan->piece_count > 1 && ba_ceil_div(p->kv_heads, fewer) * plan->piece_count > free_slots)
+        if (plan->piece_count > 1 &&
+            ba_ceil_div(p->kv_heads, fewer) * plan->piece_count > free_slots)
             break;
         heads = fewer;
     }
@@ -132,7 +130,8 @@ ba_plan ba_make_plan(const ba_problem *p, const ba_kernels *kernels, int32_t thr
         cost += sequences[b].cost;
     }
 
-    ba_plan plan = {.sequences = sequences, .workers = (int32_t)fmin(fmax(cost / MIN_COST, 1), threads)};
+    ba_plan plan = {.sequences = sequences,
+                    .workers = (int32_t)fmin(fmax(cost / MIN_COST, 1), threads)};
     const double target =
         plan.workers > 1 ? fmax(cost / (plan.workers * TASKS_PER_WORKER), MIN_COST) : INFINITY;
     for (int64_t b = 0; b < p->batch; b++) {

@@ -37,13 +37,13 @@ typedef struct ba_task {
     int64_t first_head, first_row;
     int heads, rows;
     int piece;
-    int first_slot;           /* of its tile's pieces */
+    int first_slot;          /* of its tile's pieces */
     ba_range keys[BA_PARTS]; /* it takes no others */
 } ba_task;
 
 /* Bounds on what any task holds. They depend on sizes alone and grow with them. */
 typedef struct ba_plan_limits {
-    int rows;  /* over all its heads, each padded to BA_ROW_PAD */
+    int rows;  /* over all its heads, with padding; a multiple of BA_ROW_PAD */
     int slots; /* for the whole call */
 } ba_plan_limits;
 

@@ -1,4 +1,4 @@
-/* The forward loop nest: parts of the band, blocks of keys, KV heads. */
+/* The forward loop nest: one tile over the parts of the band, block by block. */
 #include "cpu/task.h"
 
 #include "core/kv.h"
@@ -13,112 +13,111 @@ typedef struct run {
     const ba_sequence *seq;
     const ba_kernel *kernel;
     ba_tile tile;
-    int lanes;          /* the tile's rows, padded */
-    int64_t out_floats; /* in one head's state */
     int64_t first_token;
     int tokens;
+    ba_rows out;
     ba_fold_tree tree;
 } run;
 
 /* ---- Rows ---- */
 
-/* Walks the rows of the tile and its padding, which repeats the last row. */
-typedef struct row_cursor {
-    int row, token; /* counted from the tile's first */
-    int64_t member; /* of the query group */
-} row_cursor;
-
-static row_cursor first_row(const run *r) {
-    return (row_cursor){0, 0, r->task->first_row - r->first_token * r->p->group};
-}
-
-static void next_row(const run *r, row_cursor *c) {
-    if (++c->row >= r->tile.rows || ++c->member < r->p->group) return;
-    c->member = 0;
-    c->token++;
-}
-
-static int64_t query_head(const run *r, int head, const row_cursor *c) {
-    return (r->task->first_head + head) * r->p->group + c->member;
-}
-
-/* Points the worker's row table into a tensor with these strides, for the task's first head. */
-static ba_rows rows_of(const run *r, const ba_view *t, int64_t token_stride, int64_t head_stride) {
-    char *base = ba_at(t, r->seq->index, 0, 0, 0) + r->first_token * token_stride;
-    for (row_cursor c = first_row(r); c.row < r->lanes; next_row(r, &c))
-        r->w->row_at[c.row] = base + (c.token * token_stride + query_head(r, 0, &c) * head_stride);
-    return (ba_rows){r->w->row_at, 0, t->stride[3], t->dtype};
-}
-
-static float *queries_of(const run *r, int head) {
-    return r->w->queries + ba_round_up(r->tile.rows, r->kernel->row_step) *
-                               ba_round_up(r->tile.dim, BA_CHANNEL_PAD) * head;
-}
-
-static void load_rows(const run *r) {
+/* Names each row of the tile, and finds its output. Padding repeats a head's last row. */
+static void list_rows(run *r) {
     const ba_problem *p = r->p;
-    ba_rows q = rows_of(r, &p->q, p->q.stride[1], p->q.stride[2]);
-    for (int head = 0; head < r->task->heads; head++, q.offset += p->group * p->q.stride[2]) {
-        r->kernel->pack_queries(&r->tile, &q, queries_of(r, head));
-        for (row_cursor c = first_row(r); p->slopes.dtype && c.row < r->lanes; next_row(r, &c))
-            r->w->slopes[head * r->lanes + c.row] =
-                (float)(ba_real_at(&p->slopes, r->seq->index, query_head(r, head, &c)) /
-                        r->tile.scoring.unit);
+    const ba_task *task = r->task;
+    for (int head = 0, n = 0; head < task->heads; head++) {
+        const int64_t group = (task->first_head + head) * p->group;
+        ba_row row = {0, (int32_t)(group + task->first_row % p->group)};
+        for (int i = 0; i < r->tile.head_rows; i++, n++) {
+            r->w->rows[n] = row;
+            r->w->out_at[n] = i < task->rows ? ba_at(&p->out, r->seq->index,
+                                                     r->first_token + row.token, row.head, 0)
+                                             : NULL;
+            if (i + 1 < task->rows && ++row.head == group + p->group)
+                row = (ba_row){row.token + 1, (int32_t)group};
+        }
     }
+    r->out = (ba_rows){.at = r->w->out_at, .step = p->out.stride[3], .dtype = p->out.dtype};
+}
+
+static ba_rows input_rows(const run *r, const ba_view *t, int64_t token_step, int64_t head_step) {
+    char *base = ba_at(t, r->seq->index, 0, 0, 0) + r->first_token * token_step;
+    for (int n = 0; n < r->tile.rows; n++)
+        r->w->in_at[n] = base + (r->w->rows[n].token * token_step + r->w->rows[n].head * head_step);
+    return (ba_rows){.at = r->w->in_at, .step = t->stride[3], .dtype = t->dtype};
+}
+
+/* Fills in what all steps of the task share. */
+static ba_step load_rows(const run *r) {
+    const ba_problem *p = r->p;
+    const ba_worker *w = r->w;
+    ba_step step = {.queries = w->queries, .scratch = w->scratch};
+    const ba_rows q = input_rows(r, &p->q, p->q.stride[1], p->q.stride[2]);
+    r->kernel->pack_queries(&r->tile, &q, w->queries);
+    if (p->mask.dtype) {
+        step.mask = input_rows(r, &p->mask, p->mask.stride[2], p->mask.stride[1]);
+        step.mask_is_shared = (r->tokens == 1 || !p->mask.stride[2]) &&
+                              (p->group * r->tile.heads == 1 || !p->mask.stride[1]);
+    }
+    if (p->slopes.dtype) {
+        for (int n = 0; n < r->tile.rows; n++)
+            w->slopes[n] = (float)(ba_real_at(&p->slopes, r->seq->index, w->rows[n].head) *
+                                   r->tile.scoring.bias_scale);
+        step.slopes = w->slopes;
+        step.position = w->position;
+    }
+    return step;
 }
 
 /* ---- States ---- */
 
-static int64_t head_floats(const run *r) { return (int64_t)2 * r->lanes + r->out_floats; }
+static int64_t lanes_of(const run *r) { return ba_round_up(r->tile.rows, BA_ROW_PAD); }
 
-static ba_state state_of(const run *r, float *states, int head) {
-    float *max = states + head * head_floats(r), *sum = max + r->lanes;
-    return (ba_state){max, sum, sum + r->lanes};
+static size_t state_bytes(const run *r) {
+    const int64_t out = r->tile.rows * ba_round_up(r->tile.v_dim, BA_CHANNEL_PAD);
+    return sizeof(float) * (size_t)(2 * lanes_of(r) + out);
 }
 
-static void clear_states(const run *r, float *states) {
-    memset(states, 0, sizeof(float) * (size_t)(r->task->heads * head_floats(r)));
-    for (int head = 0; head < r->task->heads; head++)
-        for (int row = 0; row < r->lanes; row++)
-            state_of(r, states, head).max[row] = -INFINITY;
+static ba_state state_at(const run *r, float *memory) {
+    return (ba_state){memory, memory + lanes_of(r), memory + 2 * lanes_of(r)};
 }
 
 static void fold_before(run *r, int64_t leaf) {
-    ba_fold_tree *tree = &r->tree;
-    for (; ba_folds_before(tree, leaf); tree->depth--) {
-        for (int head = 0; head < r->task->heads; head++) {
-            const ba_state into = state_of(r, tree->states[tree->depth - 2], head);
-            const ba_state from = state_of(r, tree->states[tree->depth - 1], head);
-            r->kernel->fold(&r->tile, &into, &from);
-        }
+    for (ba_fold_tree *tree = &r->tree; ba_folds_before(tree, leaf); tree->depth--) {
+        const ba_state into = state_at(r, tree->states[tree->depth - 2]);
+        const ba_state from = state_at(r, tree->states[tree->depth - 1]);
+        r->kernel->fold(&r->tile, &into, &from);
     }
 }
 
-static void push_leaf(ba_fold_tree *tree, int64_t leaf, float *states) {
+static void push_leaf(ba_fold_tree *tree, int64_t leaf, float *state) {
     tree->leaf[tree->depth] = leaf;
-    tree->states[tree->depth++] = states;
+    tree->states[tree->depth++] = state;
 }
 
-/* The states of a split, which start empty. */
-static float *open_split(run *r, int64_t leaf) {
+/* The state of a split, which starts empty. */
+static ba_state open_split(run *r, int64_t leaf) {
     ba_fold_tree *tree = &r->tree;
     if (!tree->depth || tree->leaf[tree->depth - 1] != leaf) {
         fold_before(r, leaf);
-        push_leaf(tree, leaf, r->w->states + tree->depth * r->shared->state_floats);
-        clear_states(r, tree->states[tree->depth - 1]);
+        float *memory = r->w->states + tree->depth * r->shared->state_floats;
+        memset(memory, 0, state_bytes(r));
+        for (int64_t n = 0; n < lanes_of(r); n++)
+            state_at(r, memory).max[n] = -INFINITY;
+        push_leaf(tree, leaf, memory);
     }
-    return tree->states[tree->depth - 1];
+    return state_at(r, tree->states[tree->depth - 1]);
 }
 
-/* Leaves the task's result in its slot. The last piece of a tile to arrive folds them all, and
- * gets the total; the others get NULL. */
-static float *join_pieces(run *r, const float *states) {
+/* Leaves the task's result in its slot. The last piece of a tile to arrive folds them all into the
+ * root of its tree, and returns true. */
+static bool join_pieces(run *r) {
     const ba_task *task = r->task;
     const int count = task->plan->piece_count;
     const int64_t size = r->shared->state_floats;
     float *slots = r->shared->slots + task->first_slot * size;
-    memcpy(slots + task->piece * size, states, sizeof(float) * (size_t)(task->heads * head_floats(r)));
-    if (++r->shared->arrived[task->first_slot] < count) return NULL;
+    memcpy(slots + task->piece * size, r->tree.states[0], state_bytes(r));
+    if (++r->shared->arrived[task->first_slot] < count) return false;
 
     r->tree.depth = 0;
     for (int piece = 0; piece < count; piece++) {
@@ -127,28 +126,28 @@ static float *join_pieces(run *r, const float *states) {
         push_leaf(&r->tree, leaf, slots + piece * size);
     }
     fold_before(r, BA_NO_MORE_LEAVES);
-    return slots;
+    return true;
 }
 
 /* ---- Keys ---- */
 
 /* What the tile sees of one part of the band. Each token's own range is in the worker's `keys`. */
-typedef struct view_of_keys {
+typedef struct sight {
     ba_range any, all; /* seen by some token, and by every one */
-} view_of_keys;
+} sight;
 
-static view_of_keys look_at(const run *r, int part) {
+static sight look_at(const run *r, int part) {
     const ba_range allowed = r->task->keys[part];
-    view_of_keys view = {{BA_UNBOUNDED, 0}, allowed};
+    sight s = {{BA_UNBOUNDED, 0}, allowed};
     for (int token = 0; token < r->tokens; token++) {
         const ba_range keys =
             ba_intersect(allowed, ba_band_keys(&r->p->band, r->seq, part, r->first_token + token));
         r->w->keys[token] = keys;
-        view.all = ba_intersect(view.all, keys);
+        s.all = ba_intersect(s.all, keys);
         if (ba_range_size(keys))
-            view.any = (ba_range){ba_min(view.any.lo, keys.lo), ba_max(view.any.hi, keys.hi)};
+            s.any = (ba_range){ba_min(s.any.lo, keys.lo), ba_max(s.any.hi, keys.hi)};
     }
-    return view;
+    return s;
 }
 
 typedef struct block {
@@ -158,8 +157,8 @@ typedef struct block {
 } block;
 
 /* Finds the first block with a key from position j on that some token sees. */
-static void find_block(const run *r, const view_of_keys *view, int64_t j, block *b) {
-    if (j < view->all.lo || j >= view->all.hi) {
+static void find_block(const run *r, const sight *s, int64_t j, block *b) {
+    if (j < s->all.lo || j >= s->all.hi) {
         const ba_range rest = {j, BA_UNBOUNDED};
         j = BA_UNBOUNDED;
         for (int token = 0; token < r->tokens; token++) {
@@ -168,86 +167,80 @@ static void find_block(const run *r, const view_of_keys *view, int64_t j, block 
         }
     }
     b->first = b->last = 0;
-    if (j >= view->any.hi) return;
+    if (j >= s->any.hi) return;
     b->first = (int)((j - r->seq->kv_start) & (r->kernel->block_keys - 1));
     b->start = j - b->first;
-    b->last = (int)ba_min(r->kernel->block_keys, view->any.hi - b->start);
-    for (int key = b->first; key < b->last; key++) {
-        b->k[key] = ba_kv_at(&r->p->k, r->seq, b->start + key);
-        b->v[key] = ba_kv_at(&r->p->v, r->seq, b->start + key);
-    }
+    b->last = (int)ba_min(r->kernel->block_keys, s->any.hi - b->start);
+    ba_kv_rows(&r->p->k, r->seq, j, b->last - b->first, b->k + b->first);
+    ba_kv_rows(&r->p->v, r->seq, j, b->last - b->first, b->v + b->first);
 }
 
-/* Gives the step each row's own range, unless every row sees the whole block, and position. */
-static void place_rows(const run *r, const view_of_keys *view, const block *b, ba_step *step) {
+/* Gives the step each row's position, and its own range unless every row sees the whole block. */
+static void place_rows(const run *r, const sight *s, const block *b, ba_step *step) {
     const ba_worker *w = r->w;
     const ba_range keys = {b->start + b->first, b->start + b->last};
-    const bool edge = keys.lo < view->all.lo || keys.hi > view->all.hi;
+    const bool edge = keys.lo < s->all.lo || keys.hi > s->all.hi;
     step->lo = edge ? w->lo : NULL;
     step->hi = edge ? w->hi : NULL;
-    for (row_cursor c = first_row(r); edge && c.row < r->lanes; next_row(r, &c)) {
-        const ba_range own = ba_intersect(keys, w->keys[c.token]);
-        w->lo[c.row] = own.lo < own.hi ? (float)(own.lo - b->start) : BA_MAX_BLOCK;
-        w->hi[c.row] = own.lo < own.hi ? (float)(own.hi - b->start) : 0;
+    for (int n = 0; edge && n < r->tile.rows; n++) {
+        const ba_range own = ba_intersect(keys, w->keys[w->rows[n].token]);
+        w->lo[n] = own.lo < own.hi ? (float)(own.lo - b->start) : BA_MAX_BLOCK;
+        w->hi[n] = own.lo < own.hi ? (float)(own.hi - b->start) : 0;
     }
-    for (row_cursor c = first_row(r); r->p->slopes.dtype && c.row < r->lanes; next_row(r, &c))
-        w->position[c.row] = (float)(r->seq->q_offset + r->first_token + c.token - b->start);
+    for (int n = 0; step->slopes && n < r->tile.rows; n++)
+        w->position[n] = (float)(r->seq->q_offset + r->first_token + w->rows[n].token - b->start);
+    step->mask.offset = (b->start - r->seq->kv_origin) * r->p->mask.stride[3];
 }
 
-static ba_rows cache_rows(const run *r, const ba_view *cache, char *const *at, int head) {
-    return (ba_rows){at, (r->task->first_head + head) * cache->stride[2], cache->stride[3],
-                     cache->dtype};
+static ba_rows cache_rows(const run *r, const ba_view *cache, char *const *at) {
+    return (ba_rows){.at = at,
+                     .offset = r->task->first_head * cache->stride[2],
+                     .step = cache->stride[3],
+                     .dtype = cache->dtype,
+                     .head_step = cache->stride[2],
+                     .token_step = cache->stride[1]};
 }
 
-static void attend_part(run *r, int part, ba_step *step) {
-    const ba_problem *p = r->p;
-    const view_of_keys view = look_at(r, part);
-    block blocks[2], *b = &blocks[0], *next = &blocks[1];
-    find_block(r, &view, 0, b);
-    while (b->first < b->last) {
-        find_block(r, &view, b->start + r->kernel->block_keys, next);
-        float *states = open_split(r, ba_leaf(part, ba_split_of(r->seq, b->start)));
-        place_rows(r, &view, b, step);
-        step->first = b->first;
-        step->last = b->last;
-        for (int head = 0; head < r->task->heads; head++) {
-            step->queries = queries_of(r, head);
-            step->state = state_of(r, states, head);
-            step->k = cache_rows(r, &p->k, b->k, head);
-            step->v = cache_rows(r, &p->v, b->v, head);
-            step->mask.offset = head * p->group * p->mask.stride[1] +
-                                (b->start - r->seq->kv_origin) * p->mask.stride[3];
-            if (p->slopes.dtype) step->slopes = r->w->slopes + (ptrdiff_t)head * r->lanes;
+static void look_ahead(const run *r, const block *next, ba_step *step) {
+    if (next->first == next->last) {
+        step->ahead[0] = ba_ahead_of(&r->out, 0, r->task->rows, r->tile.v_dim);
+        step->ahead[1] = (ba_ahead){0};
+        step->next_key = step->v.at[step->first] + step->v.offset;
+        return;
+    }
+    const ba_rows k = cache_rows(r, &r->p->k, next->k), v = cache_rows(r, &r->p->v, next->v);
+    step->ahead[0] = ba_ahead_of(&k, next->first, next->last, r->tile.dim);
+    step->ahead[1] = ba_ahead_of(&v, next->first, next->last, r->tile.v_dim);
+    step->next_key = k.at[next->first] + k.offset;
+}
 
-            const int following = (head + 1) % r->task->heads;
-            const block *ahead = following ? b : next;
-            step->next_k = cache_rows(r, &p->k, ahead->k + ahead->first, following);
-            step->next_keys = ahead->last - ahead->first;
-            r->kernel->step(&r->tile, step);
-        }
-        block *done = b;
-        b = next;
-        next = done;
+static void attend_part(run *r, int part, ba_step step) {
+    const sight s = look_at(r, part);
+    block blocks[2];
+    find_block(r, &s, 0, &blocks[0]);
+    for (int turn = 0; blocks[turn].first < blocks[turn].last; turn ^= 1) {
+        const block *b = &blocks[turn];
+        find_block(r, &s, b->start + r->kernel->block_keys, &blocks[turn ^ 1]);
+        step.state = open_split(r, ba_leaf(part, ba_split_of(r->seq, b->start)));
+        step.first = b->first;
+        step.last = b->last;
+        step.k = cache_rows(r, &r->p->k, b->k);
+        step.v = cache_rows(r, &r->p->v, b->v);
+        place_rows(r, &s, b, &step);
+        look_ahead(r, &blocks[turn ^ 1], &step);
+        r->kernel->step(&r->tile, &step);
     }
 }
 
-/* Returns the states over all of the task's keys. */
-static float *attend(run *r) {
-    const ba_problem *p = r->p;
-    ba_step step = {.scratch = r->w->scratch, .position = r->w->position};
-    load_rows(r);
-    if (p->mask.dtype) {
-        step.mask = rows_of(r, &p->mask, p->mask.stride[2], p->mask.stride[1]);
-        step.mask_is_shared = (r->tokens == 1 || !p->mask.stride[2]) &&
-                              (p->group == 1 || !p->mask.stride[1]);
-    }
+/* Leaves the state over all of the task's keys at the root of its tree. */
+static void attend(run *r) {
+    const ba_step step = load_rows(r);
     if (r->kernel->enter) r->kernel->enter();
-    for (int part = p->band.sink_tokens ? BA_SINK_PART : BA_MAIN_PART; part < BA_PARTS; part++)
-        attend_part(r, part, &step);
+    if (r->p->band.sink_tokens) attend_part(r, BA_SINK_PART, step);
+    attend_part(r, BA_MAIN_PART, step);
     if (r->kernel->leave) r->kernel->leave();
     if (!r->tree.depth) open_split(r, 0);
     fold_before(r, BA_NO_MORE_LEAVES);
-    return r->tree.states[0];
 }
 
 /* ---- Results ---- */
@@ -259,27 +252,24 @@ static void store_lse(const ba_problem *p, const ba_sequence *seq, int64_t token
 
 /* Writes the row's LSE, and returns Z relative to its largest score. The sink joins only here, so
  * it counts once. */
-static float close_row(const run *r, int64_t token, int64_t head, float max, float sum) {
-    const double sink = ba_sink_logit(r->p, head), top = max * r->tile.scoring.unit;
+static float close_row(const run *r, ba_row row, float max, float sum) {
+    const int64_t token = r->first_token + row.token;
+    const double sink = ba_sink_logit(r->p, row.head), top = max * r->tile.scoring.unit;
     if (sum == 0) {
-        if (r->p->lse.dtype) store_lse(r->p, r->seq, token, head, sink);
+        if (r->p->lse.dtype) store_lse(r->p, r->seq, token, row.head, sink);
         return 1;
     }
     const double z = sink == -INFINITY ? sum : sum + exp(sink - top);
-    if (r->p->lse.dtype) store_lse(r->p, r->seq, token, head, z == INFINITY ? sink : top + log(z));
+    if (r->p->lse.dtype)
+        store_lse(r->p, r->seq, token, row.head, z == INFINITY ? sink : top + log(z));
     return (float)z;
 }
 
-static void store_rows(const run *r, float *states) {
-    const ba_problem *p = r->p;
-    ba_rows out = rows_of(r, &p->out, p->out.stride[1], p->out.stride[2]);
-    for (int head = 0; head < r->task->heads; head++, out.offset += p->group * p->out.stride[2]) {
-        const ba_state state = state_of(r, states, head);
-        for (row_cursor c = first_row(r); c.row < r->tile.rows; next_row(r, &c))
-            state.sum[c.row] = close_row(r, r->first_token + c.token, query_head(r, head, &c),
-                                         state.max[c.row], state.sum[c.row]);
-        r->kernel->store(&r->tile, &state, &out);
-    }
+static void store_rows(const run *r) {
+    const ba_state state = state_at(r, r->tree.states[0]);
+    for (int n = 0; n < r->tile.rows; n++)
+        if (r->out.at[n]) state.sum[n] = close_row(r, r->w->rows[n], state.max[n], state.sum[n]);
+    r->kernel->store(&r->tile, &state, &r->out);
 }
 
 static void clear_padding(const ba_problem *p, const ba_sequence *seq) {
@@ -288,7 +278,8 @@ static void clear_padding(const ba_problem *p, const ba_sequence *seq) {
     for (int64_t token = seq->q_len; token < p->q_size; token++) {
         for (int64_t head = 0; head < p->heads; head++) {
             for (int e = 0; e < p->v_dim; e += together)
-                memset(ba_at(&p->out, seq->index, token, head, e), 0, (size_t)together * (size_t)size);
+                memset(ba_at(&p->out, seq->index, token, head, e), 0,
+                       (size_t)together * (size_t)size);
             if (p->lse.dtype) store_lse(p, seq, token, head, ba_sink_logit(p, head));
         }
     }
@@ -300,19 +291,18 @@ void ba_run_task(const ba_shared *shared, const ba_worker *worker, const ba_task
         clear_padding(p, &task->plan->seq);
         return;
     }
+    const int head_rows = (int)ba_round_up(task->rows, task->plan->kernel->row_step);
     run r = {.p = p,
              .shared = shared,
              .w = worker,
              .task = task,
              .seq = &task->plan->seq,
              .kernel = task->plan->kernel,
-             .tile = {task->rows, p->dim, p->v_dim, shared->scoring},
-             .lanes = (int)ba_round_up(task->rows, BA_ROW_PAD),
+             .tile = {task->heads, head_rows, task->heads * head_rows, p->dim, p->v_dim, p->k.dtype,
+                      p->v.dtype, shared->scoring},
              .first_token = task->first_row / p->group};
     r.tokens = (int)((task->first_row + task->rows - 1) / p->group - r.first_token + 1);
-    r.out_floats = ba_round_up(task->rows, r.kernel->row_step) * ba_round_up(p->v_dim, BA_CHANNEL_PAD);
-
-    float *states = attend(&r);
-    if (task->plan->piece_count > 1) states = join_pieces(&r, states);
-    if (states) store_rows(&r, states);
+    list_rows(&r);
+    attend(&r);
+    if (task->plan->piece_count == 1 || join_pieces(&r)) store_rows(&r);
 }

@@ -8,15 +8,22 @@
 typedef struct ba_shared {
     const ba_problem *problem;
     ba_scoring scoring;
-    int64_t state_floats; /* room for the states of all heads of a task */
+    int64_t state_floats; /* room for the state of any tile */
     float *slots;         /* the states that pieces leave */
     _Atomic int *arrived; /* at a tile's first slot: how many of its pieces are done */
 } ba_shared;
 
-/* One thread's memory. The first six have an entry for each row of a task. */
+typedef struct ba_row {
+    int32_t token; /* counted from the tile's first */
+    int32_t head;  /* of the queries */
+} ba_row;
+
+/* One thread's memory. Up to `position`, each array has an entry for each row of a tile. */
 typedef struct ba_worker {
-    ba_range *keys;
-    char **row_at; /* of q, then of the mask, then of out */
+    ba_row *rows;
+    ba_range *keys; /* by token: what it sees of the current part of the band */
+    char **in_at;   /* in q, and once that is packed, in the mask */
+    char **out_at;
     float *lo, *hi, *slopes, *position;
     void *scratch;
     float *queries;

@@ -1,5 +1,6 @@
 /* Kernels run with subnormals flushed, rounding to nearest and no traps, whatever mode the thread
- * was in. Else the bits would depend on which thread took a task, and tiny weights would be slow. */
+ * was in. Else the bits would depend on which thread took a task, and tiny weights would be slow.
+ */
 #ifndef BA_RUNTIME_FLOAT_MODE_H
 #define BA_RUNTIME_FLOAT_MODE_H
 

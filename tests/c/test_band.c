@@ -7,7 +7,8 @@ static void ranges_match_the_rules(void) {
         const int64_t batch = 2, sq = random_int(0, 12), sk = random_int(0, 30);
         call c = RAMP(.sq = sq, .sk = sk, .batch = batch, .dim = 1);
         c.band = draw_band(batch, sq, sk);
-        const bandattn_tensor ranges = TENSOR(I64, (layout)random_int(0, LAYOUTS - 1), batch, sq, 4);
+        const bandattn_tensor ranges =
+            TENSOR(I64, (layout)random_int(0, LAYOUTS - 1), batch, sq, 4);
         const bandattn_tensor scores = TENSOR(F32, PLAIN, batch, 1, sq, sk);
         CHECK(!bandattn_key_ranges(&c.band, sk, &ranges, NULL) &&
                   !bandattn_weights(args_of(&c), BANDATTN_SCORES, &scores, NULL),
@@ -19,7 +20,8 @@ static void ranges_match_the_rules(void) {
             for (int64_t slot = 0; slot < sk; slot++) {
                 const double j = (double)(per_seq_value(&c.band.kv_origin, row / sq, 0) + slot);
                 const bool inside = (lo <= j && j < hi) || (sink_lo <= j && j < sink_hi);
-                CHECK(inside == (get(&scores, row * sk + slot) == 0), "row %" PRId64 ", key %.0f", row, j);
+                CHECK(inside == (get(&scores, row * sk + slot) == 0), "row %" PRId64 ", key %.0f",
+                      row, j);
                 seen += inside;
             }
             CHECK(seen == hi - lo + sink_hi - sink_lo, "the ranges overlap or leave the cache");
@@ -40,7 +42,8 @@ static void weights_leave_room_for_the_sink(void) {
     for (int kind = BANDATTN_PROBABILITIES; kind <= BANDATTN_SCORES; kind++) {
         CHECK(!bandattn_weights(args_of(&c), kind, &weights, NULL), "refused");
         for (int j = 0; j < 4; j++)
-            CHECK(get(&weights, j) == wanted[kind][j] || fabs(get(&weights, j) - wanted[kind][j]) < 1e-7,
+            CHECK(get(&weights, j) == wanted[kind][j] ||
+                      fabs(get(&weights, j) - wanted[kind][j]) < 1e-7,
                   "kind %d, key %d is %g", kind, j, get(&weights, j));
     }
 }

@@ -8,9 +8,14 @@ static call draw_long_call(int seed) {
     seed_random((uint64_t)seed);
     if (seed % 3 == 0) return draw_call(draw_sizes(5000000));
     const int64_t kv_heads = PICK(1, 2, 3), dim = PICK(16, 24);
-    return draw_call((sizes){.sq = PICK(1, 1, 3, 10), .sk = random_int(600, 6000), .batch = PICK(1, 2),
-                             .heads = kv_heads * PICK(1, 4), .kv_heads = kv_heads, .dim = dim,
-                             .v_dim = dim, .dtype = (int32_t)PICK(F32, BF16)});
+    return draw_call((sizes){.sq = PICK(1, 1, 3, 10),
+                             .sk = random_int(600, 6000),
+                             .batch = PICK(1, 2),
+                             .heads = kv_heads * PICK(1, 4),
+                             .kv_heads = kv_heads,
+                             .dim = dim,
+                             .v_dim = dim,
+                             .dtype = (int32_t)PICK(F32, BF16)});
 }
 
 static void backwards_in_turn(void *calls, int32_t count, bandattn_task task, void *data) {
@@ -27,7 +32,8 @@ static void any_threads(void) {
         const int32_t counts[] = {1, 2, 7, 64};
         for (int i = 0; i < COUNT(counts); i++) {
             const bandattn_options options = {sizeof options, counts[i], test_isa,
-                                              counts[i] > 2 ? backwards_in_turn : NULL, &host_calls};
+                                              counts[i] > 2 ? backwards_in_turn : NULL,
+                                              &host_calls};
             bandattn_context *context = NULL;
             call other = with_new_outputs(&c);
             CHECK(!bandattn_context_create(&options, &context, NULL) &&
@@ -79,8 +85,12 @@ static bandattn_tensor with_room(const bandattn_tensor *t, int64_t before, int64
 static void any_capacity_or_padding(void) {
     for (int seed = 0; seed < trials(40); seed++, free_tensors()) {
         seed_random((uint64_t)seed);
-        const sizes s = {.sq = PICK(1, 3, 30), .sk = random_int(30, 2500), .heads = 4, .kv_heads = 2,
-                         .dim = PICK(16, 20), .dtype = (int32_t)PICK(F32, F16, BF16)};
+        const sizes s = {.sq = PICK(1, 3, 30),
+                         .sk = random_int(30, 2500),
+                         .heads = 4,
+                         .kv_heads = 2,
+                         .dim = PICK(16, 20),
+                         .dtype = (int32_t)PICK(F32, F16, BF16)};
         call c = random_call(s);
         c.band.causal = 1;
         c.band.window = PICK(0, 100, 700);

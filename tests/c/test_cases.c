@@ -7,19 +7,21 @@
 #define OUT(...) expect(&c, __LINE__, false, LIST(F64, __VA_ARGS__))
 #define LSE(...) expect(&c, __LINE__, true, LIST(F64, __VA_ARGS__))
 
-static void compare(const call *c, int line, bool lse, const bandattn_tensor *wanted, int64_t copies,
-                    double tolerance) {
+static void compare(const call *c, int line, bool lse, const bandattn_tensor *wanted,
+                    int64_t copies, double tolerance) {
     const bandattn_tensor *got = lse ? &c->args.lse : &c->args.out;
     const int64_t per_row = lse ? 1 : c->args.out.shape[3] * copies, sq = c->args.q.shape[1];
     if (!check_that(count_of(got) == count_of(wanted) * (lse ? copies : per_row), __FILE__, line,
                     "wrong number of rows"))
         return;
     for (int64_t n = 0; n < count_of(got); n++) {
-        const double x = get(got, n), y = get(wanted, lse ? n / sq / copies * sq + n % sq : n / per_row);
+        const double x = get(got, n),
+                     y = get(wanted, lse ? n / sq / copies * sq + n % sq : n / per_row);
         const bool right = x == y || (isnan(x) && isnan(y)) ||
                            (isfinite(y) && fabs(x - y) <= tolerance * fmax(fabs(y), lse));
-        if (!check_that(right, __FILE__, line, "element %" PRId64 " is %.9g, not %.9g (%" PRId64
-                        " copies, compute %d)", n, x, y, copies, c->args.compute))
+        if (!check_that(right, __FILE__, line,
+                        "element %" PRId64 " is %.9g, not %.9g (%" PRId64 " copies, compute %d)", n,
+                        x, y, copies, c->args.compute))
             return;
     }
 }
@@ -40,7 +42,8 @@ static call widened(const call *c, int64_t copies) {
         const bandattn_tensor to = slice(*q, 2, h, 1), from = slice(c->args.q, 2, h / copies, 1);
         copy_into(&to, &from);
     }
-    wide.args.out = TENSOR(c->args.out.dtype, PLAIN, q->shape[0], q->shape[1], heads, c->args.v.shape[3]);
+    wide.args.out =
+        TENSOR(c->args.out.dtype, PLAIN, q->shape[0], q->shape[1], heads, c->args.v.shape[3]);
     wide.args.lse = TENSOR(F32, PLAIN, q->shape[0], heads, q->shape[1]);
     return wide;
 }
@@ -112,8 +115,9 @@ static void edges_of_the_band(void) {
 
 static void nothing_to_see(void) {
     call c = RAMP(.sq = 2, .sk = 4);
-    const bandattn_tensor masks[] = {LIST(BOOL, 0, 0, 0, 0, 1, 1, 1, 1),
-                                     LIST(F32, -INFINITY, -INFINITY, -INFINITY, -INFINITY, 0, 0, 0, 0)};
+    const bandattn_tensor masks[] = {
+        LIST(BOOL, 0, 0, 0, 0, 1, 1, 1, 1),
+        LIST(F32, -INFINITY, -INFINITY, -INFINITY, -INFINITY, 0, 0, 0, 0)};
     for (int i = 0; i < COUNT(masks); i++) {
         c.args.mask = bandattn_tensor2(masks[i].data, masks[i].dtype, 2, 4);
         OUT(0, 2.5);
@@ -303,7 +307,8 @@ static void offset_keeps_the_cached_prefix(void) {
     OUT(18.0 / 5, 22.0 / 5, 18.0 / 4, 13.0 / 3);
 
     for (int n = 0; n < 8; n++) {
-        c = random_call((sizes){.sq = n & 1 ? 1 : 128, .sk = n & 2 ? 32 : 128, .heads = 8, .dtype = BF16});
+        c = random_call(
+            (sizes){.sq = n & 1 ? 1 : 128, .sk = n & 2 ? 32 : 128, .heads = 8, .dtype = BF16});
         c.args.sinks = TENSOR(BF16, PLAIN, 8);
         fill_normal(&c.args.sinks, 2);
         c.band.causal = 1;
@@ -317,7 +322,11 @@ static void partial_tiles_stay_in_bounds(void) {
     const int64_t dims[] = {48, 80, 112, 512};
     for (int n = 0; n < 32; n++, free_tensors()) {
         const int64_t offset = n & 1 ? 137 : 211, sq = n & 2 ? 1 : 7;
-        call c = random_call((sizes){.sq = sq, .sk = 256, .heads = 8, .kv_heads = 2, .dim = dims[n / 8],
+        call c = random_call((sizes){.sq = sq,
+                                     .sk = 256,
+                                     .heads = 8,
+                                     .kv_heads = 2,
+                                     .dim = dims[n / 8],
                                      .dtype = n & 4 ? BF16 : F32});
         c.band.window = 96;
         c.band.q_offset = bandattn_all(offset);

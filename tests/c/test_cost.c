@@ -13,7 +13,11 @@ static void under_32_mib_a_thread(void) {
     const int64_t lengths[] = {131072, BA_MAX_POSITION}, dims[] = {64, 128, 576, 1024};
     for (int n = 0; n < 48; n++) {
         const int64_t sk = lengths[n % 2], sq = n / 2 % 2 ? sk : 1, dim = dims[n / 4 % 4];
-        const bandattn_options options = {sizeof options, n < 16 ? 1 : n < 32 ? 2 : 96, test_isa, NULL, NULL};
+        const bandattn_options options = {sizeof options,
+                                          n < 16   ? 1
+                                          : n < 32 ? 2
+                                                   : 96,
+                                          test_isa, NULL, NULL};
         bandattn_context *context = NULL;
         bandattn_context_create(&options, &context, NULL);
         call c = {BANDATTN_ARGS_INIT, BANDATTN_BAND_INIT};
@@ -27,7 +31,8 @@ static void under_32_mib_a_thread(void) {
 
 /* The workspace ends at an unreadable page, starts at an odd address and is full of NaN. */
 static void a_workspace_serves_smaller_calls(void) {
-    sizes s = {.sq = 70, .sk = 5000, .batch = 2, .heads = 6, .kv_heads = 3, .dim = 8, .dtype = BF16};
+    sizes s = {
+        .sq = 70, .sk = 5000, .batch = 2, .heads = 6, .kv_heads = 3, .dim = 8, .dtype = BF16};
     const call largest = random_call(s);
     const uint64_t size = workspace_of(&largest, test_context) + 1;
     const bandattn_tensor workspace = TENSOR(BOOL, PLAIN, (int64_t)size);
@@ -42,7 +47,8 @@ static void a_workspace_serves_smaller_calls(void) {
         s.sk = random_int(1, 5000);
         s.batch = random_int(1, 2);
     }
-    CHECK(!untouched(&workspace) && surroundings_untouched(&workspace), "the workspace was misused");
+    CHECK(!untouched(&workspace) && surroundings_untouched(&workspace),
+          "the workspace was misused");
 }
 
 enum { DIM = 1024, SLOTS = 1 << 24, SEEN = 512 };

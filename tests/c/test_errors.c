@@ -8,14 +8,14 @@ static void start(void) {
 }
 
 /* Makes one change to a good call, where `a` is its arguments and `b` its band. */
-#define REFUSES(status, words, ...)                                                                \
-    do {                                                                                           \
-        call c = good;                                                                             \
-        __attribute__((unused)) bandattn_args *a = &c.args;                                        \
-        __attribute__((unused)) bandattn_band *b = &c.band;                                        \
-        __VA_ARGS__;                                                                               \
-        CHECK_REFUSED(&c, status, words);                                                          \
-        CHECK(untouched(&good.args.out) && untouched(&good.args.lse), "an output was written");    \
+#define REFUSES(status, words, ...)                                                             \
+    do {                                                                                        \
+        call c = good;                                                                          \
+        __attribute__((unused)) bandattn_args *a = &c.args;                                     \
+        __attribute__((unused)) bandattn_band *b = &c.band;                                     \
+        __VA_ARGS__;                                                                            \
+        CHECK_REFUSED(&c, status, words);                                                       \
+        CHECK(untouched(&good.args.out) && untouched(&good.args.lse), "an output was written"); \
     } while (0)
 #define BAD_VALUE(...) REFUSES(BANDATTN_BAD_VALUE, __VA_ARGS__)
 #define BAD_TYPE(...) REFUSES(BANDATTN_BAD_TYPE, __VA_ARGS__)
@@ -24,7 +24,8 @@ static void shapes(void) {
     start();
     BAD_VALUE("q has rank 2: it must have rank 4", a->q.rank = 2);
     BAD_VALUE("k has rank 9", a->k.rank = 9);
-    BAD_VALUE("k has shape (2, 5, 2, 7): it must be (B, Sk, Hk, D) = (2, any, any, 8)", a->k.shape[3] = 7);
+    BAD_VALUE("k has shape (2, 5, 2, 7): it must be (B, Sk, Hk, D) = (2, any, any, 8)",
+              a->k.shape[3] = 7);
     BAD_VALUE("v has shape (2, 4, 2, 8)", a->v.shape[1] = 4);
     BAD_VALUE("out has shape (1, 3, 4, 8)", a->out.shape[0] = 1);
     BAD_VALUE("lse has shape (2, 3, 4)", a->lse = bandattn_tensor3(a->lse.data, F32, 2, 3, 4));
@@ -57,7 +58,8 @@ static void types(void) {
 static void values(void) {
     start();
     BAD_VALUE("kv_len[1] is 6: it must be 0 to 5", b->kv_len.each = LIST(I64, 5, 6));
-    BAD_VALUE("kv_len is 16: it must be 0 to 15", b->kv_origin = bandattn_all(10), b->kv_len = bandattn_all(16));
+    BAD_VALUE("kv_len is 16: it must be 0 to 15", b->kv_origin = bandattn_all(10),
+              b->kv_len = bandattn_all(16));
     BAD_VALUE("q_len is 4: it must be 0 to 3", b->q_len = bandattn_all(4));
     BAD_VALUE("kv_start is -1", b->kv_start = bandattn_all(-1));
     BAD_VALUE("kv_start is 6", b->kv_start = bandattn_all(6));
@@ -120,12 +122,13 @@ static void pointers_and_workspaces(void) {
     BAD_VALUE("as bandattn_workspace_size reports", a->workspace_size = size - 1);
 
     bandattn_error error;
-    CHECK(bandattn_attention(NULL, NULL, &error) && strstr(error.message, "args is NULL"), "no message");
+    CHECK(bandattn_attention(NULL, NULL, &error) && strstr(error.message, "args is NULL"),
+          "no message");
     CHECK(bandattn_reference(NULL, NULL) && bandattn_get_info(NULL, NULL, NULL) &&
               bandattn_workspace_size(NULL, &good.args, NULL, NULL) &&
               bandattn_weights(&good.args, BANDATTN_SCORES, NULL, NULL) &&
-              bandattn_key_ranges(NULL, 4, NULL, NULL) && bandattn_context_create(NULL, NULL, NULL) &&
-              bandattn_set_num_threads(-1, NULL),
+              bandattn_key_ranges(NULL, 4, NULL, NULL) &&
+              bandattn_context_create(NULL, NULL, NULL) && bandattn_set_num_threads(-1, NULL),
           "NULL was accepted");
 }
 
@@ -133,8 +136,8 @@ static void overlaps(void) {
     start();
     BAD_VALUE("out overlaps q", a->out = a->q);
     BAD_VALUE("out overlaps lse", a->lse.data = (float *)a->out.data + 5);
-    BAD_VALUE("out overlaps sinks", a->sinks = bandattn_tensor1(a->out.data, F32, 4), fill(&a->sinks, 0),
-              good.args.out = with_new_outputs(&good).args.out);
+    BAD_VALUE("out overlaps sinks", a->sinks = bandattn_tensor1(a->out.data, F32, 4),
+              fill(&a->sinks, 0), good.args.out = with_new_outputs(&good).args.out);
     BAD_VALUE("out has strides that overlap", a->out.stride[1] = 0);
     BAD_VALUE("out has strides that overlap", a->out.stride[2] = 7);
     BAD_VALUE("workspace overlaps k", a->workspace = a->k.data, a->workspace_size = 16);
@@ -157,7 +160,8 @@ static void other_versions_of_a_struct(void) {
         int64_t newer;
     } future = {good.args, 1};
     future.known.struct_size = sizeof future;
-    CHECK(bandattn_attention(NULL, &future.known, NULL) == BANDATTN_UNSUPPORTED, "an option was ignored");
+    CHECK(bandattn_attention(NULL, &future.known, NULL) == BANDATTN_UNSUPPORTED,
+          "an option was ignored");
     future.newer = 0;
     CHECK(bandattn_attention(NULL, &future.known, NULL) == BANDATTN_OK, "a zero field was refused");
 }

@@ -26,14 +26,15 @@ static void check_exact(call *c, int line) {
     call exact = with_new_outputs(c);
     attend(c);
     CHECK(!bandattn_reference(args_of(&exact), NULL), "the reference refused");
-    const double tolerance = c->args.compute == BF16 && test_isa == BANDATTN_ISA_AMX ? 0x1p-8 : 2e-6;
+    const double tolerance =
+        c->args.compute == BF16 && test_isa == BANDATTN_ISA_AMX ? 0x1p-8 : 2e-6;
     for (int64_t n = 0; n < count_of(&c->args.out); n++) {
         const double out = get(&c->args.out, n), wanted = get(&exact.args.out, n);
         const double lse = get(&c->args.lse, n), wanted_lse = get(&exact.args.lse, n);
         check_that(fabs(out - wanted) <= tolerance * fabs(wanted) + 1e-30, __FILE__, line,
                    "out is %g, not %g", out, wanted);
-        check_that(lse == wanted_lse ||
-                       (isfinite(wanted_lse) && fabs(lse - wanted_lse) <= tolerance * fabs(wanted_lse)),
+        check_that(lse == wanted_lse || (isfinite(wanted_lse) &&
+                                         fabs(lse - wanted_lse) <= tolerance * fabs(wanted_lse)),
                    __FILE__, line, "lse is %g, not %g", lse, wanted_lse);
     }
 }
@@ -114,15 +115,21 @@ static void the_last_position(void) {
 /* A bad query spoils its row, and a bad key or value its sequence's head group, and no more. */
 static void nan_stays_put(void) {
     for (int n = 0; n < 24; n++, free_tensors()) {
-        call clean = random_call((sizes){.sq = n & 1 ? 3 : 40, .sk = 70, .batch = 2, .heads = 4,
-                                         .kv_heads = 2, .dim = 24, .dtype = n & 2 ? BF16 : F32});
+        call clean = random_call((sizes){.sq = n & 1 ? 3 : 40,
+                                         .sk = 70,
+                                         .batch = 2,
+                                         .heads = 4,
+                                         .kv_heads = 2,
+                                         .dim = 24,
+                                         .dtype = n & 2 ? BF16 : F32});
         clean.band.window = 50;
         clean.band.align = BANDATTN_BOTTOM_RIGHT;
         attend(&clean);
         call c = with_new_outputs(&clean);
         const int which = n / 8;
         const bandattn_tensor spoiled[] = {c.args.q, c.args.k, c.args.v};
-        const bandattn_tensor row = slice(slice(slice(spoiled[which], 0, 1, 1), 1, which ? 30 : 2, 1), 2, 1, 1);
+        const bandattn_tensor row =
+            slice(slice(slice(spoiled[which], 0, 1, 1), 1, which ? 30 : 2, 1), 2, 1, 1);
         put(&row, 23, n & 4 ? NAN : INFINITY);
         attend(&c);
 

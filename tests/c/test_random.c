@@ -18,7 +18,8 @@ static void every_remainder(void) {
             call rows = random_call((sizes){.sq = n, .sk = 13, .dim = 5, .dtype = dtype});
             check_against_reference(&rows);
             for (int64_t sq = 3; sq < 20; sq += 16) {
-                call c = random_call((sizes){.sq = sq, .sk = n, .dim = n, .v_dim = 71 - n, .dtype = dtype});
+                call c = random_call(
+                    (sizes){.sq = sq, .sk = n, .dim = n, .v_dim = 71 - n, .dtype = dtype});
                 check_against_reference(&c);
             }
         }
@@ -28,8 +29,13 @@ static void every_remainder(void) {
 static void long_caches(void) {
     for (int seed = 0; seed < trials(12); seed++, free_tensors()) {
         seed_random((uint64_t)seed);
-        call c = draw_call((sizes){.sq = PICK(1, 2, 9), .sk = random_int(5000, 20000), .batch = 1,
-                                   .heads = 4, .kv_heads = 2, .dim = 16, .v_dim = 8,
+        call c = draw_call((sizes){.sq = PICK(1, 2, 9),
+                                   .sk = random_int(5000, 20000),
+                                   .batch = 1,
+                                   .heads = 4,
+                                   .kv_heads = 2,
+                                   .dim = 16,
+                                   .v_dim = 8,
                                    .dtype = (int32_t)PICK(F32, BF16)});
         check_against_reference(&c);
     }

@@ -81,7 +81,8 @@ static void exp2_and_tanh(void) {
         CHECK(fabs(power / exp2((double)x) - 1) <= 2.4e-7, "2^%g is %g", x, power);
         CHECK(fabs(ratio * z / tanh((double)z) - 1) <= 4e-7, "tanh %g is %g", z, ratio * z);
     }
-    CHECK(first_lane(vec_exp2(vec_splat(0))) == 1 && first_lane(vec_exp2(vec_splat(-INFINITY))) == 0 &&
+    CHECK(first_lane(vec_exp2(vec_splat(0))) == 1 &&
+              first_lane(vec_exp2(vec_splat(-INFINITY))) == 0 &&
               isnan(first_lane(vec_exp2(vec_splat(NAN)))),
           "a special value of 2^x is wrong");
 }

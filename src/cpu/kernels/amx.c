@@ -11,9 +11,9 @@
 
 enum {
     BLOCK_KEYS = 256,
-    SIDE = 16,           /* lines in a tile, and 32-bit words in a line */
-    PAIR = 2 * SIDE,     /* bf16 numbers in a line; also the rows, keys or channels of two tiles */
-    TILE = SIDE * SIDE,  /* words in a tile; all tile memory is addressed as floats */
+    SIDE = 16,          /* lines in a tile, and 32-bit words in a line */
+    PAIR = 2 * SIDE,    /* bf16 numbers in a line; also the rows, keys or channels of two tiles */
+    TILE = SIDE * SIDE, /* words in a tile; all tile memory is addressed as floats */
     LINE_BYTES = 4 * SIDE,
     KEY_TILES = BLOCK_KEYS / PAIR
 };
@@ -68,7 +68,8 @@ INLINE __m512i round_channels(const ba_rows *rows, int i, int e, int n, vec fact
     return __extension__(__m512i) _mm512_cvtne2ps_pbh(vec_mul(high, factor), vec_mul(low, factor));
 }
 
-/* The same for a key or value, which is zero outside the step: its weight is 0, but 0 * NaN is not. */
+/* The same for a key or value, which is zero outside the step: its weight is 0, but 0 * NaN is not.
+ */
 INLINE __m512i load_channels(const ba_step *step, const ba_rows *rows, int j, int e, int n) {
     if (j < step->first || j >= step->last) return _mm512_setzero_si512();
     if (rows->dtype != BANDATTN_BF16 || !rows_are_dense(rows))
@@ -78,7 +79,7 @@ INLINE __m512i load_channels(const ba_step *step, const ba_rows *rows, int j, in
 
 static void pack_queries(const ba_tile *tile, const ba_rows *q, void *packed) {
     float *to = packed;
-    for (int row = 0; row < round_up(tile->rows, PAIR); row += SIDE) {
+    for (int row = 0; row < tile->rows; row += SIDE) {
         for (int d = 0; d < tile->dim; d += PAIR, to += TILE) {
             vec v[SIDE];
             for (int i = 0; i < SIDE; i++)
@@ -97,14 +98,13 @@ INLINE key_span whole_tiles(key_span keys) {
 }
 
 /* Tiles in the order [key / 16][channel / 32]. */
-static void stage_keys(const ba_tile *tile, const ba_step *step, float *panel) {
+static void stage_keys(const ba_tile *tile, const ba_step *step, int head, float *panel) {
     const key_span keys = whole_tiles((key_span){step->first, step->last});
-    const ba_rows k = step->k;
+    const ba_rows k = rows_of_head(&step->k, head);
     const int dim = tile->dim;
     for (int j = keys.first; j < keys.last; j++) {
         float *to = panel + (ptrdiff_t)(j / SIDE * tiles_of(dim) * TILE + j % SIDE * SIDE);
-        if (j >= step->first && j < step->last && rows_are_dense(&step->v))
-            prefetch_bytes(row_at(&step->v, j, 0), tile->v_dim * (int)step->v.step);
+
         for (int d = 0; d < dim; d += PAIR, to += TILE)
             vec_store(to, _mm512_castsi512_ps(load_channels(step, &k, j, d, dim - d)));
     }
@@ -112,9 +112,9 @@ static void stage_keys(const ba_tile *tile, const ba_step *step, float *panel) {
 
 /* Tiles in the order [channel / 16][key / 32]. Interleaving two keys makes a 32-bit word of each
  * channel, so a 32-bit transposition does the rest. */
-static void stage_values(const ba_tile *tile, const ba_step *step, float *panel) {
+static void stage_values(const ba_tile *tile, const ba_step *step, int head, float *panel) {
     const key_span keys = whole_tiles((key_span){step->first, step->last});
-    const ba_rows values = step->v;
+    const ba_rows values = rows_of_head(&step->v, head);
     for (int j = keys.first; j < keys.last; j += PAIR) {
         for (int e = 0; e < tile->v_dim; e += PAIR) {
             vec words[2][SIDE];
@@ -160,7 +160,7 @@ INLINE vec join_weights(vec even, vec odd) {
 static vec weigh_strip(const ba_tile *tile, const ba_step *step, int row, key_span keys,
                        const float *bias, float *scores) {
     vec decay, sum[2] = {vec_splat(0), vec_splat(0)};
-    const vec pivot = score_column(tile, step, (column){row, SIDE}, keys, bias, scores, &decay);
+    const vec pivot = score_column(tile, step, (column){row, 0, SIDE}, keys, bias, scores, &decay);
     const vec to_log2 = vec_splat(tile->scoring.to_log2);
     const key_span all = whole_tiles(keys);
     for (ptrdiff_t j = all.first; j < keys.first; j++)
@@ -171,7 +171,8 @@ static vec weigh_strip(const ba_tile *tile, const ba_step *step, int row, key_sp
         vec weight[2];
         UNROLL
         for (int i = 0; i < 2; i++) {
-            weight[i] = rough_exp2(vec_mul(vec_sub(vec_load(scores + (j + i) * SIDE), pivot), to_log2));
+            weight[i] =
+                rough_exp2(vec_mul(vec_sub(vec_load(scores + (j + i) * SIDE), pivot), to_log2));
             sum[i] = vec_add(sum[i], weight[i]);
         }
         vec_store(scores + j / 2 * SIDE, join_weights(weight[0], weight[1]));
@@ -188,18 +189,23 @@ typedef struct scratch {
     float panels[];
 } scratch;
 
-INLINE ptrdiff_t panel_words(int channels) { return (ptrdiff_t)tiles_of(channels) * SIDE * BLOCK_KEYS; }
+INLINE ptrdiff_t panel_words(int channels) {
+    return (ptrdiff_t)tiles_of(channels) * SIDE * BLOCK_KEYS;
+}
 
-static size_t scratch_bytes(int dim, int v_dim) {
+static size_t scratch_bytes(int rows, int dim, int v_dim) {
+    (void)rows;
     return sizeof(scratch) + sizeof(float) * (size_t)(panel_words(dim) + panel_words(v_dim));
 }
 
-INLINE void dot_keys(const ba_tile *tile, const ba_step *step, scratch *s, int row, key_span keys) {
+INLINE void dot_keys(const ba_tile *tile, const ba_step *step, scratch *s, int row, key_span keys,
+                     prefetcher *ahead) {
     const int depth = tiles_of(tile->dim);
     const ptrdiff_t run = (ptrdiff_t)depth * TILE;
     const float *q = (const float *)step->queries + row / SIDE * run;
     for (ptrdiff_t j = keys.first; j < keys.last; j += PAIR) {
         const float *k = s->panels + j / SIDE * run;
+        prefetch_turn(ahead);
         multiply_tiles(s->scores[0] + j * SIDE, s->scores[1] + j * SIDE, (operand){k, k + run},
                        (operand){q, q + run}, depth);
     }
@@ -208,48 +214,57 @@ INLINE void dot_keys(const ba_tile *tile, const ba_step *step, scratch *s, int r
 /* Each turn adds the sums of the turn before, whose tile stores have landed by then. */
 INLINE void sum_values(const ba_tile *tile, const ba_step *step, scratch *s, int row, key_span keys,
                        const vec *decay) {
-    const ptrdiff_t skipped = (ptrdiff_t)keys.first / PAIR * TILE, run = (ptrdiff_t)KEY_TILES * TILE;
+    const ptrdiff_t skipped = (ptrdiff_t)keys.first / PAIR * TILE,
+                    run = (ptrdiff_t)KEY_TILES * TILE;
     const operand weights = {s->scores[0] + skipped, s->scores[1] + skipped};
     const int turns = tiles_of(tile->v_dim);
     for (ptrdiff_t turn = 0; turn <= turns; turn++) {
         if (turn < turns) {
             const float *v = s->panels + panel_words(tile->dim) + 2 * turn * run + skipped;
-            multiply_tiles(s->sums[turn % 2][0], s->sums[turn % 2][1], (operand){v, v + run}, weights,
-                           (keys.last - keys.first) / PAIR);
+            multiply_tiles(s->sums[turn % 2][0], s->sums[turn % 2][1], (operand){v, v + run},
+                           weights, (keys.last - keys.first) / PAIR);
         }
         for (int strip = 0; turn && strip < 2; strip++) {
             const float *sum = s->sums[(turn - 1) % 2][strip];
             float *out = step->state.out + (turn - 1) * 2 * TILE +
-                         column_offset((column){row + strip * SIDE, SIDE}, tile->v_dim);
+                         column_offset((column){row + strip * SIDE, 0, SIDE}, tile->v_dim);
             for (int at = 0; at < 2 * TILE; at += SIDE)
                 vec_store(out + at, vec_fma(vec_load(out + at), decay[strip], vec_load(sum + at)));
         }
     }
 }
 
-static void amx_step(const ba_tile *tile, const ba_step *step) {
+static void step_head(const ba_tile *tile, const ba_step *step, int head) {
+    ba_ahead room[2];
+    prefetcher ahead = prefetcher_of(ahead_of_head(tile, step, head, room),
+                                     tile->head_rows / PAIR * tiles_of(step->last - step->first));
     scratch *s = step->scratch;
     bool staged = false;
-    for (int row = 0; row < tile->rows; row += PAIR) {
+    for (int row = head * tile->head_rows; row < (head + 1) * tile->head_rows; row += PAIR) {
         const key_span keys = keys_in_band(step, row, PAIR);
         if (keys.first >= keys.last) continue;
         bool seen = !step->mask.at;
         for (int strip = 0; step->mask.at && strip < 2; strip++)
-            seen |= load_bias(step, (column){row + strip * SIDE, SIDE}, keys, s->bias[strip]);
+            seen |= load_bias(step, (column){row + strip * SIDE, 0, SIDE}, keys, s->bias[strip]);
         if (!seen) continue;
 
         if (!staged) {
-            stage_keys(tile, step, s->panels);
-            stage_values(tile, step, s->panels + panel_words(tile->dim));
+            stage_keys(tile, step, head, s->panels);
+            stage_values(tile, step, head, s->panels + panel_words(tile->dim));
             staged = true;
         }
         vec decay[2];
-        dot_keys(tile, step, s, row, whole_tiles(keys));
+        dot_keys(tile, step, s, row, whole_tiles(keys), &ahead);
         for (int strip = 0; strip < 2; strip++)
-            decay[strip] = weigh_strip(tile, step, row + strip * SIDE, keys, s->bias[strip],
-                                       s->scores[strip]);
+            decay[strip] =
+                weigh_strip(tile, step, row + strip * SIDE, keys, s->bias[strip], s->scores[strip]);
         sum_values(tile, step, s, row, whole_tiles(keys), decay);
     }
+}
+
+static void amx_step(const ba_tile *tile, const ba_step *step) {
+    for (int head = 0; head < tile->heads; head++)
+        step_head(tile, step, head);
 }
 
 const ba_kernel ba_prefill_amx = {

@@ -1,272 +1,317 @@
-/* A few rows over a long cache. Memory sets the pace, so keys and values are widened in registers
- * straight from the cache, each byte once for all rows. Lanes are channels in the products and keys
- * in the softmax. Each product prefetches what the next one reads. */
+/* A few rows on each KV head, over a long cache. Memory sets the pace, so keys and values are
+ * widened in registers straight from the cache, each byte once for all rows of its group.
+ *
+ * Both products take a handful of keys through every head before they move on. Where a token's
+ * heads lie together, that reads a few streams in order, which is what prefetchers serve best.
+ * Lanes are channels in the products, and keys in the softmax. */
 #include "cpu/kernels/softmax.h"
 
-enum { BLOCK_KEYS = 64, MAX_ROWS = 16, DOT_KEYS = 4, VALUE_ROWS = 4 };
+enum {
+    BLOCK_KEYS = 128,
+    DOT_KEYS = 4,
+    VALUE_KEYS = 8,
+    PAIR = 2 * VEC,
+    AHEAD = 16, /* keys between a prefetch and its use */
+    STRIDED = 0 /* in place of a type: rows whose channels do not lie side by side */
+};
 
 INLINE ptrdiff_t padded(int channels) { return round_up(channels, BA_CHANNEL_PAD); }
 
-/* Rows to fetch, a few with each turn of a loop. */
-typedef struct prefetcher {
-    char *const *next, *const *end;
-    ptrdiff_t offset;
-    int bytes;
-} prefetcher;
+/* Some rows of the cache, and where the rows to prefetch lie from there. */
+typedef struct key_group {
+    const char *at[VALUE_KEYS];
+    uintptr_t ahead;
+    ptrdiff_t step;
+    int32_t dtype;
+} key_group;
 
-INLINE prefetcher prefetcher_of(const ba_rows *rows, int first, int count, int channels) {
-    char *const *next = rows->at + first;
-    return (prefetcher){next, next + (rows_are_dense(rows) ? count : 0), rows->offset,
-                        channels * (int)rows->step};
-}
-
-INLINE void prefetch_rows(prefetcher *p, int count) {
-    for (; count > 0 && p->next != p->end; count--)
-        prefetch_bytes(*p->next++ + p->offset, p->bytes);
-}
-
-/* `channels` is VEC except in the last vector of a row. */
-INLINE vec load_channels(const char *p, int channels, int32_t dtype) {
-#ifdef VEC_LOADS_PARTS
-    if (channels < VEC) return vec_load_part(p, dtype, channels);
-#endif
-    (void)channels;
-    return vec_load_as(p, dtype);
-}
-
-/* The rows themselves if the products can read them, else a copy in `panel`. */
-INLINE ba_rows readable(const ba_rows *rows, const ba_step *step, int channels, char **at,
-                        float *panel) {
-#ifdef VEC_LOADS_PARTS
-    if (rows_are_dense(rows)) return *rows;
-#else
-    if (rows_are_dense(rows) && channels % VEC == 0) return *rows;
-#endif
-    stage_rows(rows, step->first, step->last, channels, panel, panel_stride(channels));
-    for (int j = step->first; j < step->last; j++)
-        at[j] = (char *)(panel + j * panel_stride(channels));
-    return (ba_rows){at, 0, sizeof(float), BANDATTN_F32};
-}
-
-INLINE void dot_channels(vec sum[DOT_ROWS][DOT_KEYS], const float *q, ptrdiff_t q_stride,
-                         const char *const *key, ptrdiff_t d, int channels, const int rows,
-                         const int32_t dtype) {
-    vec query[DOT_ROWS];
+/* A group that runs past the step repeats the last key. After `rows`, the kernel reads `then`. */
+INLINE key_group group_at(const ba_step *step, const ba_rows *rows, int j, const int count,
+                          const char *then, ptrdiff_t token_step) {
+    key_group g = {.step = rows->step, .dtype = rows->dtype};
     UNROLL
-    for (int r = 0; r < rows; r++)
-        query[r] = vec_load(q + r * q_stride + d);
-    UNROLL
-    for (int j = 0; j < DOT_KEYS; j++) {
-        const vec x = load_channels(key[j] + d * ba_dtype_size(dtype), channels, dtype);
-        UNROLL
-        for (int r = 0; r < rows; r++)
-            sum[r][j] = vec_fma(x, query[r], sum[r][j]);
+    for (int i = 0; i < count; i++)
+        g.at[i] = row_at(rows, min_int(j + i, step->last - 1), 0);
+    const int beyond = j + AHEAD - step->last;
+    const uintptr_t target = beyond < 0 ? (uintptr_t)row_at(rows, j + AHEAD, 0)
+                                        : (uintptr_t)then + (uintptr_t)(beyond * token_step);
+    g.ahead = target - (uintptr_t)g.at[0];
+    return g;
+}
+
+/* Two vectors of a row from byte `at` on, in the order that vec_pair_order gives. */
+INLINE void load_pair(const key_group *g, int i, ptrdiff_t at, const bool prefetch,
+                      const int32_t dtype, vec *x) {
+    const char *p = g->at[i] + at;
+    if (dtype == STRIDED) {
+        x[0] = load_elements(p, g->step, g->dtype, VEC);
+        x[1] = load_elements(p + VEC * g->step, g->step, g->dtype, VEC);
+        vec_pair_order(x, g->dtype);
+        return;
     }
+    for (int line = 0; prefetch && line < PAIR * ba_dtype_size(dtype); line += 64)
+        prefetch_line((uintptr_t)g->at[i] + ((uintptr_t)at + g->ahead) + (uintptr_t)line);
+    vec_load_pair(p, dtype, x);
 }
 
-INLINE void dot_rows(float *scores, const float *q, int dim, const char *const *key, const int rows,
-                     const int32_t dtype) {
+INLINE ptrdiff_t channel_step(const key_group *g, const int32_t dtype) {
+    return dtype == STRIDED ? g->step : ba_dtype_size(dtype);
+}
+
+INLINE void dot_rows(float *scores, const float *q, int dim, const key_group *g, ptrdiff_t at,
+                     const int rows, const bool prefetch, const int32_t dtype) {
+    const ptrdiff_t step = channel_step(g, dtype);
     vec sum[DOT_ROWS][DOT_KEYS];
     UNROLL
     for (int i = 0; i < rows * DOT_KEYS; i++)
         sum[i / DOT_KEYS][i % DOT_KEYS] = vec_splat(0);
-    ptrdiff_t d = 0;
-    for (; d + VEC <= dim; d += VEC)
-        dot_channels(sum, q, padded(dim), key, d, VEC, rows, dtype);
-    if (d < dim) dot_channels(sum, q, padded(dim), key, d, dim % VEC, rows, dtype);
+
+    /* The rows of a pass are interleaved, a vector of each in turn. */
+    for (const float *end = q + (ptrdiff_t)(dim / PAIR) * PAIR * rows; q != end;
+         q += (ptrdiff_t)PAIR * rows, at += PAIR * step) {
+        vec query[2 * DOT_ROWS], x[2];
+        UNROLL
+        for (ptrdiff_t i = 0; i < (ptrdiff_t)2 * rows; i++)
+            query[i] = vec_load(q + i * VEC);
+        UNROLL
+        for (int j = 0; j < DOT_KEYS; j++) {
+            load_pair(g, j, at, prefetch, dtype, x);
+            UNROLL
+            for (int i = 0; i < 2 * rows; i++)
+                sum[i % rows][j] = vec_fma(x[i / rows], query[i], sum[i % rows][j]);
+        }
+    }
+    for (int left = dim % PAIR; left > 0;
+         left -= VEC, q += (ptrdiff_t)VEC * rows, at += VEC * step) {
+        UNROLL
+        for (int j = 0; j < DOT_KEYS; j++) {
+            const vec x = load_elements(g->at[j] + at, step, dtype ? dtype : g->dtype, left);
+            UNROLL
+            for (ptrdiff_t r = 0; r < rows; r++)
+                sum[r][j] = vec_fma(x, vec_load(q + r * VEC), sum[r][j]);
+        }
+    }
     UNROLL
     for (ptrdiff_t r = 0; r < rows; r++)
         vec_sum4(scores + r * BLOCK_KEYS, sum[r][0], sum[r][1], sum[r][2], sum[r][3]);
 }
 
 /* Scores count keys from step->first. */
-INLINE void dot_keys(const ba_tile *tile, const ba_step *step, const ba_rows *k, float *scores,
-                     const int32_t dtype) {
-    const int keys = step->last - step->first, dim = tile->dim, rows = tile->rows;
-    prefetcher values = prefetcher_of(&step->v, step->first, keys, tile->v_dim);
-    for (int j = 0; j < keys; j += DOT_KEYS) {
-        const char *key[DOT_KEYS];
-        UNROLL
-        for (int i = 0; i < DOT_KEYS; i++)
-            key[i] = row_at(k, step->first + min_int(j + i, keys - 1), 0);
-        prefetch_rows(&values, DOT_KEYS);
-        for (ptrdiff_t row = 0; row < rows; row += DOT_ROWS) {
-            const float *q = (const float *)step->queries + row * padded(dim);
+INLINE void dot_keys_as(const ba_tile *tile, const ba_step *step, const int32_t dtype) {
+    const int dim = tile->dim, heads = tile->heads, rows = tile->head_rows;
+    const ptrdiff_t head_step = step->k.head_step;
+    for (int j = step->first; j < step->last; j += DOT_KEYS) {
+        const key_group g = group_at(step, &step->k, j, DOT_KEYS, row_at(&step->v, step->first, 0),
+                                     step->v.token_step);
+        const float *q = step->queries;
+        float *scores = (float *)step->scratch + (j - step->first);
+        for (int head = 0; head < heads; head++) {
+            /* The first pass prefetches, and takes the rows that do not fill one. */
+            const int first = (rows - 1) % DOT_ROWS + 1;
             UNROLL
             for (int n = 1; n <= DOT_ROWS; n++)
-                if (n == min_int(rows - (int)row, DOT_ROWS))
-                    dot_rows(scores + row * BLOCK_KEYS + j, q, dim, key, n, dtype);
+                if (n == first) dot_rows(scores, q, dim, &g, head * head_step, n, true, dtype);
+            for (ptrdiff_t row = first; row < rows; row += DOT_ROWS)
+                dot_rows(scores + row * BLOCK_KEYS, q + row * padded(dim), dim, &g,
+                         head * head_step, DOT_ROWS, false, dtype);
+            q += rows * padded(dim);
+            scores += (ptrdiff_t)rows * BLOCK_KEYS;
         }
     }
 }
 
-/* A row's dot products become weights in place. Returns the factor for its sums so far. */
-INLINE float weigh_row(const ba_tile *tile, const ba_step *step, int row, float *scores) {
+static __attribute__((noinline)) void dot_keys(const ba_tile *tile, const ba_step *step) {
+    if (rows_are_dense(&step->k))
+        WITH_FLOAT_TYPE(step->k.dtype, dot_keys_as, tile, step);
+    else
+        dot_keys_as(tile, step, STRIDED);
+}
+
+INLINE void shape_row(const ba_tile *tile, const ba_step *step, int row, int lanes, float *scores) {
     const ba_scoring scoring = tile->scoring;
-    const int first = step->first, keys = step->last - first;
-    const bool shaped = scores_need_shaping(tile, step), edge = step->lo || keys % VEC;
+    const bool shaped = scores_need_shaping(tile, step);
     const vec lo = vec_splat(step->lo ? step->lo[row] : 0);
     const vec hi = vec_splat(step->lo ? step->hi[row] : (float)step->last);
-    const vec old = vec_splat(step->state.max[row]), to_log2 = vec_splat(scoring.to_log2);
-
-    vec max = old;
-    for (int j = 0; j < keys; j += VEC) {
-        vec x = vec_load(scores + j);
-        if (shaped || edge) {
-            const vec key = vec_count_from((float)(first + j));
-            if (shaped) x = score_of_dot(&scoring, x);
-            if (step->slopes)
-                x = score_with_alibi(x, vec_splat(step->slopes[row]), vec_splat(step->position[row]),
-                                     key);
-            if (step->mask.at)
-                x = score_with_bias(&scoring, x, row_load(&step->mask, row, first + j, keys - j));
-            if (edge) x = score_in_band(x, key, lo, hi);
-            vec_store(scores + j, x);
-        }
-        max = vec_max(x, max);
+    for (int j = step->first; j < step->first + lanes; j += VEC, scores += VEC) {
+        const vec key = vec_count_from((float)j);
+        vec x = shaped ? score_of_dot(&scoring, vec_load(scores)) : vec_load(scores);
+        if (step->slopes)
+            x = score_with_alibi(x, vec_splat(step->slopes[row]), vec_splat(step->position[row]),
+                                 key);
+        if (step->mask.at && j < step->last)
+            x = score_with_bias(&scoring, x, row_load(&step->mask, row, j, step->last - j));
+        vec_store(scores, score_in_band(x, key, lo, hi));
     }
-    step->state.max[row] = vec_reduce_max(max);
-
-    const vec pivot = pivot_of(vec_splat(step->state.max[row]));
-    vec sum = vec_splat(0);
-    for (int j = 0; j < keys; j += VEC) {
-        const vec weight = weight_of(vec_load(scores + j), pivot, to_log2);
-        vec_store(scores + j, weight);
-        sum = vec_add(sum, weight);
-    }
-    float decay[VEC];
-    vec_store(decay, weight_of(old, pivot, to_log2));
-    step->state.sum[row] = step->state.sum[row] * decay[0] + vec_reduce_add(sum);
-    return decay[0];
 }
 
-/* One pass over the keys, for some rows and channels. */
-typedef struct value_pass {
-    float *out;
-    ptrdiff_t out_stride;
-    const float *weights, *decay;
-    char *const *values;
-    ptrdiff_t offset;
-    int keys;
-} value_pass;
+/* Dot products become weights in place, and the sums so far follow the new maximum. */
+static __attribute__((noinline)) void weigh_rows(const ba_tile *tile, const ba_step *step) {
+    const int keys = step->last - step->first, lanes = round_up(keys, PAIR);
+    const vec to_log2 = vec_splat(tile->scoring.to_log2);
+    for (int row = 0; row < tile->rows; row++) {
+        float *scores = (float *)step->scratch + (ptrdiff_t)row * BLOCK_KEYS;
+        if (scores_need_shaping(tile, step) || step->lo || keys < lanes)
+            shape_row(tile, step, row, lanes, scores);
 
-INLINE void sum_channels(const value_pass *p, int channels, const int rows, const int vecs,
-                         const int32_t dtype) {
-    vec sum[VALUE_ROWS][VALUE_VECS];
+        const float old = step->state.max[row];
+        vec max[2] = {vec_splat(old), vec_splat(old)}, sum = vec_splat(0);
+        for (int j = 0; j < lanes; j += PAIR) {
+            max[0] = vec_max(vec_load(scores + j), max[0]);
+            max[1] = vec_max(vec_load(scores + j + VEC), max[1]);
+        }
+        const float top = step->state.max[row] = vec_reduce_max(vec_max(max[0], max[1]));
+        const vec pivot = pivot_of(vec_splat(top));
+#pragma GCC unroll 2
+        for (int j = 0; j < lanes; j += VEC) {
+            const vec weight = weight_of(vec_load(scores + j), pivot, to_log2);
+            vec_store(scores + j, weight);
+            sum = vec_add(sum, weight);
+        }
+
+        if (top > old && old > -INFINITY) {
+            float decay[VEC], *out = step->state.out + row * padded(tile->v_dim);
+            vec_store(decay, weight_of(vec_splat(old), pivot, to_log2));
+            step->state.sum[row] *= decay[0];
+            for (int e = 0; e < tile->v_dim; e += VEC)
+                vec_store(out + e, vec_mul(vec_load(out + e), vec_load(decay)));
+        }
+        step->state.sum[row] += vec_reduce_add(sum);
+    }
+}
+
+/* Adds the group's values to one or two vectors of each row; `left` counts only for one. */
+INLINE void sum_channels(float *out, ptrdiff_t stride, const float *weights, const key_group *g,
+                         ptrdiff_t at, int left, const int rows, const int vecs,
+                         const bool prefetch, const int32_t dtype) {
+    vec sum[VALUE_ROWS][2], x[2];
     UNROLL
-    for (int i = 0; i < rows * vecs; i++)
-        sum[i / vecs][i % vecs] = vec_splat(0);
-    for (ptrdiff_t j = 0; j < p->keys; j++) {
-        const char *value = p->values[j] + p->offset;
-        vec x[VALUE_VECS];
-        UNROLL
-        for (ptrdiff_t v = 0; v < vecs; v++)
-            x[v] = load_channels(value + v * VEC * ba_dtype_size(dtype), channels, dtype);
+    for (ptrdiff_t i = 0; i < (ptrdiff_t)rows * vecs; i++)
+        sum[i / vecs][i % vecs] = vec_load(out + i / vecs * stride + i % vecs * VEC);
+    UNROLL
+    for (int j = 0; j < VALUE_KEYS; j++) {
+        if (vecs == 2)
+            load_pair(g, j, at, prefetch, dtype, x);
+        else
+            x[0] = load_elements(g->at[j] + at, channel_step(g, dtype), dtype ? dtype : g->dtype,
+                                 left);
         UNROLL
         for (ptrdiff_t r = 0; r < rows; r++) {
-            const vec weight = vec_splat(p->weights[r * BLOCK_KEYS + j]);
+            const vec weight = vec_splat(weights[r * BLOCK_KEYS + j]);
             UNROLL
             for (int v = 0; v < vecs; v++)
                 sum[r][v] = vec_fma(weight, x[v], sum[r][v]);
         }
     }
     UNROLL
-    for (ptrdiff_t i = 0; i < (ptrdiff_t)rows * vecs; i++) {
-        float *to = p->out + i / vecs * p->out_stride + i % vecs * VEC;
-        vec_store(to, vec_fma(vec_load(to), vec_splat(p->decay[i / vecs]), sum[i / vecs][i % vecs]));
+    for (ptrdiff_t i = 0; i < (ptrdiff_t)rows * vecs; i++)
+        vec_store(out + i / vecs * stride + i % vecs * VEC, sum[i / vecs][i % vecs]);
+}
+
+INLINE void sum_rows(float *out, const float *weights, int v_dim, const key_group *g, ptrdiff_t at,
+                     const int rows, const bool prefetch, const int32_t dtype) {
+    const ptrdiff_t step = channel_step(g, dtype), stride = padded(v_dim);
+    for (const float *end = out + (ptrdiff_t)(v_dim / PAIR) * PAIR; out != end;
+         out += PAIR, at += PAIR * step)
+        sum_channels(out, stride, weights, g, at, PAIR, rows, 2, prefetch, dtype);
+    for (int left = v_dim % PAIR; left > 0; left -= VEC, out += VEC, at += VEC * step)
+        sum_channels(out, stride, weights, g, at, left, rows, 1, false, dtype);
+}
+
+INLINE void sum_values_as(const ba_tile *tile, const ba_step *step, const int32_t dtype) {
+    const int v_dim = tile->v_dim, heads = tile->heads, rows = tile->head_rows;
+    const ptrdiff_t head_step = step->v.head_step;
+    for (int j = step->first; j < step->last; j += VALUE_KEYS) {
+        const key_group g =
+            group_at(step, &step->v, j, VALUE_KEYS, step->next_key, step->k.token_step);
+        const float *weights = (const float *)step->scratch + (j - step->first);
+        float *out = step->state.out;
+        for (int head = 0; head < heads; head++) {
+            const int first = (rows - 1) % VALUE_ROWS + 1;
+            UNROLL
+            for (int n = 1; n <= VALUE_ROWS; n++)
+                if (n == first) sum_rows(out, weights, v_dim, &g, head * head_step, n, true, dtype);
+            for (ptrdiff_t row = first; row < rows; row += VALUE_ROWS)
+                sum_rows(out + row * padded(v_dim), weights + row * BLOCK_KEYS, v_dim, &g,
+                         head * head_step, VALUE_ROWS, false, dtype);
+            out += rows * padded(v_dim);
+            weights += (ptrdiff_t)rows * BLOCK_KEYS;
+        }
     }
 }
 
-INLINE void sum_rows(value_pass p, int v_dim, prefetcher *keys, int per_pass, const int rows,
-                     const int32_t dtype) {
-    for (int left = v_dim, done; left > 0; left -= done) {
-        prefetch_rows(keys, per_pass);
-        done = left >= VALUE_VECS * VEC ? VALUE_VECS * VEC : VEC;
-        if (done > VEC)
-            sum_channels(&p, VEC, rows, VALUE_VECS, dtype);
-        else
-            sum_channels(&p, left, rows, 1, dtype);
-        p.out += done;
-        p.offset += (ptrdiff_t)done * ba_dtype_size(dtype);
-    }
-}
-
-INLINE void sum_values(const ba_tile *tile, const ba_step *step, const ba_rows *v,
-                       const float *weights, const float *decay, const int32_t dtype) {
-    const int v_dim = tile->v_dim;
-    const int passes = (int)(ba_ceil_div(tile->rows, VALUE_ROWS) * ba_ceil_div(v_dim, (int64_t)VALUE_VECS * VEC));
-    const int per_pass = (int)ba_ceil_div(step->next_keys, passes);
-    prefetcher keys = prefetcher_of(&step->next_k, 0, step->next_keys, tile->dim);
-    for (ptrdiff_t row = 0; row < tile->rows; row += VALUE_ROWS) {
-        const value_pass pass = {.out = step->state.out + row * padded(v_dim),
-                                 .out_stride = padded(v_dim),
-                                 .weights = weights + row * BLOCK_KEYS,
-                                 .decay = decay + row,
-                                 .values = v->at + step->first,
-                                 .offset = v->offset,
-                                 .keys = step->last - step->first};
-        UNROLL
-        for (int n = 1; n <= VALUE_ROWS; n++)
-            if (n == min_int(tile->rows - (int)row, VALUE_ROWS))
-                sum_rows(pass, v_dim, &keys, per_pass, n, dtype);
-    }
-}
-
-static size_t scratch_bytes(int dim, int v_dim) {
-    return sizeof(float) * BLOCK_KEYS * (size_t)(MAX_ROWS + panel_stride(max_int(dim, v_dim)));
+static __attribute__((noinline)) void sum_values(const ba_tile *tile, const ba_step *step) {
+    if (rows_are_dense(&step->v))
+        WITH_FLOAT_TYPE(step->v.dtype, sum_values_as, tile, step);
+    else
+        sum_values_as(tile, step, STRIDED);
 }
 
 static void decode_step(const ba_tile *tile, const ba_step *step) {
-    float *scores = step->scratch, *panel = scores + (ptrdiff_t)MAX_ROWS * BLOCK_KEYS;
-    float decay[MAX_ROWS];
-    char *staged[BLOCK_KEYS];
+    dot_keys(tile, step);
+    weigh_rows(tile, step);
+    sum_values(tile, step);
+}
 
-    const ba_rows k = readable(&step->k, step, tile->dim, staged, panel);
-    WITH_FLOAT_TYPE(k.dtype, dot_keys, tile, step, &k, scores);
-    for (int row = 0; row < tile->rows; row++)
-        decay[row] = weigh_row(tile, step, row, scores + (ptrdiff_t)row * BLOCK_KEYS);
-    const ba_rows v = readable(&step->v, step, tile->v_dim, staged, panel);
-    WITH_FLOAT_TYPE(v.dtype, sum_values, tile, step, &v, scores, decay);
+static size_t scratch_bytes(int rows, int dim, int v_dim) {
+    (void)dim;
+    (void)v_dim;
+    return sizeof(float) * BLOCK_KEYS * (size_t)rows;
 }
 
 static void pack_queries(const ba_tile *tile, const ba_rows *q, void *packed) {
     const vec factor = vec_splat(tile->scoring.q_scale);
-    for (int row = 0; row < tile->rows; row++)
-        for (int d = 0; d < tile->dim; d += VEC)
-            vec_store((float *)packed + row * padded(tile->dim) + d,
-                      vec_mul(row_load(q, row, d, tile->dim - d), factor));
+    const int dim = tile->dim, first = (tile->head_rows - 1) % DOT_ROWS + 1;
+    for (int row = 0, pass; row < tile->rows; row += pass) {
+        pass = row % tile->head_rows ? DOT_ROWS : first;
+        for (int r = 0; r < pass; r++) {
+            float *to = (float *)packed + row * padded(dim) + (ptrdiff_t)r * VEC;
+            for (ptrdiff_t d = 0; d < dim; d += PAIR) {
+                const int left = dim - (int)d;
+                vec x[2] = {row_load(q, row + r, (int)d, left),
+                            left > VEC ? row_load(q, row + r, (int)d + VEC, left - VEC)
+                                       : vec_splat(0)};
+                if (left >= PAIR) vec_pair_order(x, tile->k_dtype);
+                vec_store(to + d * pass, vec_mul(x[0], factor));
+                vec_store(to + (d + VEC) * pass, vec_mul(x[1], factor));
+            }
+        }
+    }
 }
 
 static void fold_rows(const ba_tile *tile, const ba_state *into, const ba_state *from) {
-    float own[MAX_ROWS], other[MAX_ROWS];
-    for (int row = 0; row < tile->rows; row += VEC) {
-        vec a, b;
-        fold_totals(tile, into, from, row, &a, &b);
-        vec_store(own + row, a);
-        vec_store(other + row, b);
-    }
+    float own[VEC], other[VEC];
     for (int row = 0; row < tile->rows; row++) {
-        float *a = into->out + row * padded(tile->v_dim);
-        const float *b = from->out + row * padded(tile->v_dim);
-        for (int e = 0; e < tile->v_dim; e += VEC)
-            vec_store(a + e, vec_fma(vec_load(a + e), vec_splat(own[row]),
-                                     vec_mul(vec_load(b + e), vec_splat(other[row]))));
+        if (row % VEC == 0) {
+            vec a, b;
+            fold_totals(tile, into, from, row, &a, &b);
+            vec_store(own, a);
+            vec_store(other, b);
+        }
+        const vec a = vec_splat(own[row % VEC]), b = vec_splat(other[row % VEC]);
+        for (ptrdiff_t at = row * padded(tile->v_dim), end = at + tile->v_dim; at < end; at += VEC)
+            vec_store(into->out + at,
+                      vec_fma(vec_load(into->out + at), a, vec_mul(vec_load(from->out + at), b)));
     }
 }
 
 static void store_rows(const ba_tile *tile, const ba_state *state, const ba_rows *out) {
-    for (int row = 0; row < tile->rows; row++)
-        for (int e = 0; e < tile->v_dim; e += VEC)
-            row_store(out, row, e, tile->v_dim - e,
-                      normalised(vec_load(state->out + row * padded(tile->v_dim) + e),
-                                 vec_splat(state->sum[row])));
+    for (int row = 0; row < tile->rows; row++) {
+        const float *from = state->out + row * padded(tile->v_dim);
+        const vec sum = vec_splat(state->sum[row]);
+        for (int e = 0, left = tile->v_dim; left > 0; e += PAIR, left -= PAIR) {
+            vec x[2] = {vec_load(from + e), vec_load(from + e + VEC)};
+            if (left >= PAIR) vec_pair_order(x, tile->v_dtype);
+            row_store(out, row, e, left, normalised(x[0], sum));
+            if (left > VEC) row_store(out, row, e + VEC, left - VEC, normalised(x[1], sum));
+        }
+    }
 }
 
 const ba_kernel BA_FOR_ISA(ba_decode) = {
     .block_keys = BLOCK_KEYS,
     .row_step = 1,
-    .strip_rows = MAX_ROWS,
-    .tile_rows = MAX_ROWS - 1,
+    .strip_rows = 1,
+    .tile_rows = 15,
     .scratch_bytes = scratch_bytes,
     .pack_queries = pack_queries,
     .step = decode_step,

@@ -1,15 +1,15 @@
 /* The table between the loop nest and the micro-kernels.
  *
  * A row is one (token, head) pair, so the heads of a group share each key that is loaded. A tile
- * is a run of rows on one KV head, and a step takes a tile over one block of keys. A kernel neither
- * allocates nor starts threads, and knows nothing of positions, pages or alignments. */
+ * is the same run of rows on one or more KV heads, and a step takes a tile over one block of keys.
+ * A kernel neither allocates nor starts threads, and knows nothing of pages or alignments. */
 #ifndef BA_CPU_KERNEL_H
 #define BA_CPU_KERNEL_H
 
 #include "core/scoring.h"
 
 #define BA_MAX_BLOCK 256
-#define BA_ROW_PAD 32     /* arrays with an entry per row repeat the last row up to a multiple */
+#define BA_ROW_PAD 32     /* arrays with an entry per row have room for a multiple */
 #define BA_CHANNEL_PAD 32 /* packed queries and outputs have room for a multiple */
 
 /* Element e of row i is at at[i] + offset + e * step. */
@@ -17,10 +17,29 @@ typedef struct ba_rows {
     char *const *at;
     ptrdiff_t offset, step;
     int32_t dtype;
+    ptrdiff_t head_step;  /* keys and values: to the tile's next head */
+    ptrdiff_t token_step; /* keys and values: usually to the next row; a hint for prefetching */
 } ba_rows;
 
+/* Memory to prefetch: `bytes` from at[i] + offset on, for i < rows. */
+typedef struct ba_ahead {
+    char *const *at;
+    ptrdiff_t offset;
+    int rows, bytes;
+} ba_ahead;
+
+static inline ba_ahead ba_ahead_of(const ba_rows *rows, int first, int last, int channels) {
+    const int size = ba_dtype_size(rows->dtype);
+    return (ba_ahead){rows->at + first, rows->offset, rows->step == size ? last - first : 0,
+                      channels * size};
+}
+
 typedef struct ba_tile {
-    int rows, dim, v_dim;
+    int heads;
+    int head_rows; /* a multiple of the kernel's row_step */
+    int rows;      /* heads * head_rows */
+    int dim, v_dim;
+    int32_t k_dtype, v_dtype;
     ba_scoring scoring;
 } ba_tile;
 
@@ -48,22 +67,23 @@ typedef struct ba_step {
     ba_rows mask;          /* an element per key */
     bool mask_is_shared;   /* by all rows, as a padding mask is */
 
-    ba_rows next_k; /* the keys of the step after this one, to prefetch */
-    int next_keys;
+    /* Hints. The next step's keys and values on its first head, or else the outputs. */
+    ba_ahead ahead[2];
+    const char *next_key;
 } ba_step;
 
 typedef struct ba_kernel {
     int block_keys; /* a power of two up to BA_MAX_BLOCK */
-    int row_step;   /* it computes a multiple of this many rows; divides BA_ROW_PAD */
+    int row_step;   /* a head's last row is repeated up to a multiple; divides BA_ROW_PAD */
     int strip_rows; /* tiles are cut at multiples of this */
-    int tile_rows;  /* the most rows that it wants in a tile, at head size 128 */
+    int tile_rows;  /* the most rows that it wants on a head, at head size 128 */
 
-    size_t (*scratch_bytes)(int dim, int v_dim);
+    size_t (*scratch_bytes)(int rows, int dim, int v_dim);
     void (*pack_queries)(const ba_tile *tile, const ba_rows *q, void *packed);
     void (*step)(const ba_tile *tile, const ba_step *step);
     /* Adds a state over other keys. An empty state on either side changes no bit of the other. */
     void (*fold)(const ba_tile *tile, const ba_state *into, const ba_state *from);
-    /* Writes out / sum. */
+    /* Writes out / sum. A row that only pads has no address. */
     void (*store)(const ba_tile *tile, const ba_state *state, const ba_rows *out);
     /* Optional: a thread calls them around its steps. */
     void (*enter)(void), (*leave)(void);

@@ -17,17 +17,19 @@ typedef struct product {
     ptrdiff_t a_line, a_depth; /* floats between A's elements along each axis */
     int lines, depth;
     const float *decay;
+    prefetcher *ahead;
 } product;
 
 INLINE void multiply_lines(const product *p, int line, const int lines, const int vecs) {
     const float *a = p->a + line * p->a_line, *b = p->b;
     const ptrdiff_t width = (ptrdiff_t)vecs * VEC;
+    prefetch_turn(p->ahead);
     vec sum[STRIP_WIDTH][STRIP_VECS];
     UNROLL
     for (int i = 0; i < lines * vecs; i++)
         sum[i / vecs][i % vecs] = vec_splat(0);
 
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (const float *end = b + p->depth * width; b != end; a += p->a_depth, b += width) {
         vec rows[STRIP_VECS];
         UNROLL
@@ -75,11 +77,14 @@ INLINE void multiply(const product *p, ptrdiff_t width) {
 
 typedef struct scratch {
     float *scores, *bias, *k, *v;
+    prefetcher *ahead;
 } scratch;
 
-static size_t scratch_bytes(int dim, int v_dim) {
+static size_t scratch_bytes(int rows, int dim, int v_dim) {
+    (void)rows;
     const size_t strip = (size_t)(BLOCK_KEYS + BIAS_LINES(BLOCK_KEYS)) * STRIP_ROWS;
-    return sizeof(float) * (strip + (size_t)(BLOCK_KEYS * (panel_stride(dim) + panel_stride(v_dim))));
+    return sizeof(float) *
+           (strip + (size_t)(BLOCK_KEYS * (panel_stride(dim) + panel_stride(v_dim))));
 }
 
 INLINE scratch scratch_at(float *memory, int dim) {
@@ -105,7 +110,8 @@ static __attribute__((noinline)) void dot_keys(const ba_tile *tile, const ba_ste
                            .a_depth = 1,
                            .lines = keys.last - keys.first,
                            .depth = min_int(DEPTH, tile->dim - d),
-                           .decay = d ? ones : NULL};
+                           .decay = d ? ones : NULL,
+                           .ahead = s->ahead};
         multiply(&p, strip.width);
     }
 }
@@ -121,16 +127,19 @@ static __attribute__((noinline)) void sum_values(const ba_tile *tile, const ba_s
                        .a_depth = stride,
                        .lines = tile->v_dim,
                        .depth = keys.last - keys.first,
-                       .decay = decay};
+                       .decay = decay,
+                       .ahead = s->ahead};
     multiply(&p, strip.width);
 }
 
 /* Dot products become weights in place. Returns the factor for the sums so far. */
-static __attribute__((noinline)) vec weigh_column(const ba_tile *tile, const ba_step *step, column c,
-                                                  key_span keys, const float *bias, float *scores) {
+static __attribute__((noinline)) vec weigh_column(const ba_tile *tile, const ba_step *step,
+                                                  column c, key_span keys, const float *bias,
+                                                  float *scores) {
     vec decay, sum = vec_splat(0);
     const vec pivot = score_column(tile, step, c, keys, bias, scores, &decay);
     const vec to_log2 = vec_splat(tile->scoring.to_log2);
+#pragma GCC unroll 4
     for (int j = keys.first; j < keys.last; j++) {
         const vec weight = weight_of(vec_load(scores + j * c.width), pivot, to_log2);
         vec_store(scores + j * c.width, weight);
@@ -141,31 +150,38 @@ static __attribute__((noinline)) vec weigh_column(const ba_tile *tile, const ba_
     return decay;
 }
 
-static void prefill_step(const ba_tile *tile, const ba_step *step) {
-    const scratch s = scratch_at(step->scratch, tile->dim);
-    const int bias_step = step->mask_is_shared ? 0 : 1;
+static void step_head(const ba_tile *tile, const ba_step *step, int head) {
+    const int lines = (step->last - step->first) * ((tile->dim + DEPTH - 1) / DEPTH) + tile->v_dim;
+    const int turns = (tile->head_rows + STRIP_ROWS - 1) / STRIP_ROWS * (lines / STRIP_WIDTH + 1);
+    ba_ahead room[2];
+    prefetcher ahead = prefetcher_of(ahead_of_head(tile, step, head, room), turns);
+    scratch s = scratch_at(step->scratch, tile->dim);
+    s.ahead = &ahead;
+
     bool staged = false;
-    for (int row = 0; row < tile->rows; row += STRIP_ROWS) {
+    for (int row = head * tile->head_rows; row < (head + 1) * tile->head_rows; row += STRIP_ROWS) {
         const column strip = column_at(tile, row);
         const key_span keys = keys_in_band(step, row, (int)strip.width);
         if (keys.first >= keys.last) continue;
-        bool seen = !step->mask.at;
-        for (int lane = 0; step->mask.at && lane <= (strip.width - VEC) * bias_step; lane += VEC)
-            seen |= load_bias(step, column_at(tile, row + lane), keys, s.bias + lane);
-        if (!seen) continue;
-
+        if (step->mask.at && !load_bias(step, strip, keys, s.bias)) continue;
         if (!staged) {
-            stage_rows(&step->k, step->first, step->last, tile->dim, s.k, panel_stride(tile->dim));
-            stage_rows(&step->v, step->first, step->last, tile->v_dim, s.v, panel_stride(tile->v_dim));
+            const ba_rows k = rows_of_head(&step->k, head), v = rows_of_head(&step->v, head);
+            stage_rows(&k, step->first, step->last, tile->dim, s.k, panel_stride(tile->dim));
+            stage_rows(&v, step->first, step->last, tile->v_dim, s.v, panel_stride(tile->v_dim));
             staged = true;
         }
+
         float decay[STRIP_ROWS];
         dot_keys(tile, step, &s, strip, keys);
-        for (int lane = 0; lane < strip.width; lane += VEC)
-            vec_store(decay + lane, weigh_column(tile, step, column_at(tile, row + lane), keys,
-                                                 &s.bias[(ptrdiff_t)lane * bias_step], s.scores + lane));
+        for (column c = strip; c.lane < c.width; c.row += VEC, c.lane += VEC)
+            vec_store(decay + c.lane, weigh_column(tile, step, c, keys, s.bias, s.scores + c.lane));
         sum_values(tile, step, &s, strip, keys, decay);
     }
+}
+
+static void prefill_step(const ba_tile *tile, const ba_step *step) {
+    for (int head = 0; head < tile->heads; head++)
+        step_head(tile, step, head);
 }
 
 static void pack_queries(const ba_tile *tile, const ba_rows *q, void *packed) {

@@ -33,22 +33,47 @@ INLINE void vec_store_as(void *p, int32_t dtype, vec v) {
     }
 }
 
-static __attribute__((noinline, unused)) void gather(float *to, const char *from, ptrdiff_t step,
-                                                     int32_t dtype, int n) {
+static __attribute__((noinline, cold, unused)) void gather(float *to, const char *from,
+                                                           ptrdiff_t step, int32_t dtype, int n) {
     for (int e = 0; e < VEC; e++)
         to[e] = e < n ? (float)ba_load_real(from + e * step, dtype) : 0;
 }
 
-/* The next n elements of row i from element e on, or VEC if there are more; then zeros. */
-INLINE vec row_load(const ba_rows *rows, int i, int e, int n) {
-    const char *p = row_at(rows, i, e);
-    if (n >= VEC && rows_are_dense(rows)) return vec_load_as(p, rows->dtype);
+/* The next n elements, or VEC if there are more; then zeros. */
+INLINE vec load_elements(const char *p, ptrdiff_t step, int32_t dtype, int n) {
+    const bool dense = step == ba_dtype_size(dtype);
+    if (dense && n >= VEC) return vec_load_as(p, dtype);
 #ifdef VEC_LOADS_PARTS
-    if (rows->dtype != BANDATTN_BOOL && rows_are_dense(rows)) return vec_load_part(p, rows->dtype, n);
+    if (dense && dtype != BANDATTN_BOOL) return vec_load_part(p, dtype, n);
 #endif
     float lanes[VEC];
-    gather(lanes, p, rows->step, rows->dtype, n);
+    gather(lanes, p, step, dtype, n);
     return vec_load(lanes);
+}
+
+INLINE vec row_load(const ba_rows *rows, int i, int e, int n) {
+    return load_elements(row_at(rows, i, e), rows->step, rows->dtype, n);
+}
+
+/* Two vectors, in whichever order of lanes is cheapest for the type. */
+INLINE void vec_load_pair(const char *p, int32_t dtype, vec *x) {
+#ifdef VEC_MIXES_BF16
+    if (dtype == BANDATTN_BF16) {
+        vec_load_mixed_bf16(p, x);
+        return;
+    }
+#endif
+    x[0] = vec_load_as(p, dtype);
+    x[1] = vec_load_as(p + (ptrdiff_t)VEC * ba_dtype_size(dtype), dtype);
+}
+
+/* Takes two vectors into that order, or back out of it. */
+INLINE void vec_pair_order(vec *x, int32_t dtype) {
+#ifdef VEC_MIXES_BF16
+    if (dtype == BANDATTN_BF16) vec_mix(x);
+#endif
+    (void)x;
+    (void)dtype;
 }
 
 INLINE void row_store(const ba_rows *rows, int i, int e, int n, vec v) {
@@ -64,26 +89,29 @@ INLINE void row_store(const ba_rows *rows, int i, int e, int n, vec v) {
 }
 
 /* Calls function(..., dtype) with the type as a constant, so that each type gets its own loop. */
-#define WITH_FLOAT_TYPE(dtype, function, ...)                                                      \
-    ((dtype) == BANDATTN_F32   ? function(__VA_ARGS__, BANDATTN_F32)                               \
-     : (dtype) == BANDATTN_F16 ? function(__VA_ARGS__, BANDATTN_F16)                               \
+#define WITH_FLOAT_TYPE(dtype, function, ...)                        \
+    ((dtype) == BANDATTN_F32   ? function(__VA_ARGS__, BANDATTN_F32) \
+     : (dtype) == BANDATTN_F16 ? function(__VA_ARGS__, BANDATTN_F16) \
                                : function(__VA_ARGS__, BANDATTN_BF16))
 
+/* Any address will do: a prefetch neither faults nor counts as a read. */
+INLINE void prefetch_line(uintptr_t address) { __builtin_prefetch((const void *)address); }
+
 INLINE void prefetch_bytes(const char *p, int bytes) {
-    for (int at = 0; at < bytes; at += 64)
-        __builtin_prefetch(p + at);
-    __builtin_prefetch(p + bytes - 1);
+    for (uintptr_t at = (uintptr_t)p & ~(uintptr_t)63; at < (uintptr_t)(p + bytes); at += 64)
+        prefetch_line(at);
 }
 
 INLINE void stage_rows_as(const ba_rows *given, int first, int last, int n, float *panel,
                           ptrdiff_t stride, int32_t dtype) {
-    enum { AHEAD = 8 }; /* rows may lie a page apart, where no hardware prefetcher follows */
+    enum { AHEAD = 4 }; /* rows may lie a page apart, where no hardware prefetcher follows */
     const ba_rows rows = *given;
     const int size = ba_dtype_size(dtype), whole = rows.step == size ? n / VEC * VEC : 0;
     for (int i = first; i < last; i++) {
         const char *from = row_at(&rows, i, 0);
         float *to = panel + i * stride;
         if (whole && i + AHEAD < last) prefetch_bytes(row_at(&rows, i + AHEAD, 0), n * size);
+#pragma GCC unroll 4
         for (int e = 0; e < whole; e += VEC)
             vec_store(to + e, vec_load_as(from + (ptrdiff_t)e * size, dtype));
         for (int e = whole; e < n; e += VEC)
@@ -96,6 +124,12 @@ INLINE void stage_rows_as(const ba_rows *given, int first, int last, int n, floa
 static __attribute__((unused)) void stage_rows(const ba_rows *rows, int first, int last, int n,
                                                float *panel, ptrdiff_t stride) {
     WITH_FLOAT_TYPE(rows->dtype, stage_rows_as, rows, first, last, n, panel, stride);
+}
+
+INLINE ba_rows rows_of_head(const ba_rows *rows, int head) {
+    ba_rows own = *rows;
+    own.offset += head * rows->head_step;
+    return own;
 }
 
 /* Floats from row to row of a panel: an odd number of cache lines, so that a walk down a column

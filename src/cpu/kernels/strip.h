@@ -1,12 +1,13 @@
 /* The transposed layout of the prefill kernels: each lane is a row.
  *
- * A tile is cut into strips of STRIP_ROWS rows, the last of which may be narrower. A strip's
- * queries, scores and outputs are matrices with one line per channel or key, and a column is one
- * vector of each line. Maxima and sums then need no reduction across lanes, and no row's
+ * Each head of a tile is cut into strips of STRIP_ROWS rows, the last of which may be narrower. A
+ * strip's queries, scores and outputs are matrices with one line per channel or key, and a column
+ * is one vector of each line. Maxima and sums then need no reduction across lanes, and no row's
  * arithmetic depends on its neighbours. */
 #ifndef BA_CPU_STRIP_H
 #define BA_CPU_STRIP_H
 
+#include "cpu/kernels/prefetch.h"
 #include "cpu/kernels/softmax.h"
 
 enum { STRIP_ROWS = STRIP_VECS * VEC };
@@ -17,24 +18,24 @@ typedef struct key_span {
 
 /* VEC rows of a strip, from `row` on. */
 typedef struct column {
-    int row;
+    int row, lane;   /* in the tile, and in the strip */
     ptrdiff_t width; /* of the strip: floats from line to line */
 } column;
 
 INLINE column column_at(const ba_tile *tile, int row) {
-    const int strip = row / STRIP_ROWS * STRIP_ROWS;
-    return (column){row, min_int(STRIP_ROWS, round_up(tile->rows, VEC) - strip)};
+    const int in_head = row % tile->head_rows, lane = in_head % STRIP_ROWS;
+    return (column){row, lane, min_int(STRIP_ROWS, tile->head_rows - (in_head - lane))};
 }
 
 /* The column's place in a tile's matrix with `channels` lines. */
 INLINE ptrdiff_t column_offset(column c, int channels) {
-    const int lane = c.row % STRIP_ROWS;
-    return (ptrdiff_t)(c.row - lane) * round_up(channels, BA_CHANNEL_PAD) + lane;
+    return (ptrdiff_t)(c.row - c.lane) * round_up(channels, BA_CHANNEL_PAD) + c.lane;
 }
 
 /* Writes the elements first..last of the column's rows, times a factor, as the same lines of `to`.
  * Up to VEC - 1 lines after them become 0. */
-INLINE void load_column(const ba_rows *given, column c, int first, int last, vec factor, float *to) {
+INLINE void load_column(const ba_rows *given, column c, int first, int last, vec factor,
+                        float *to) {
     const ba_rows rows = *given;
     for (int e = first; e < last; e += VEC) {
         vec v[VEC];
@@ -62,7 +63,7 @@ INLINE key_span keys_in_band(const ba_step *step, int row, int count) {
 /* Room for the mask of a strip, in lines: a shared mask takes one float per key instead. */
 #define BIAS_LINES(block_keys) ((block_keys) + VEC)
 
-/* Loads the column's mask for the keys, and says whether it lets any be seen. */
+/* Loads a strip's mask for the keys, and says whether it lets any be seen. */
 static bool load_bias(const ba_step *step, column c, key_span keys, float *bias) {
     vec seen = vec_splat(0);
     if (step->mask_is_shared) {
@@ -72,9 +73,10 @@ static bool load_bias(const ba_step *step, column c, key_span keys, float *bias)
             if (bias[j] != -INFINITY) return true;
         return false;
     }
-    load_column(&step->mask, c, keys.first, keys.last, vec_splat(1), bias);
-    for (int j = keys.first; j < keys.last; j++)
-        seen = vec_if_less(vec_load(bias + j * c.width), vec_splat(-FLT_MAX), seen, vec_splat(1));
+    for (; c.lane < c.width; c.row += VEC, c.lane += VEC)
+        load_column(&step->mask, c, keys.first, keys.last, vec_splat(1), bias + c.lane);
+    for (ptrdiff_t at = keys.first * c.width; at < keys.last * c.width; at += VEC)
+        seen = vec_if_less(vec_load(bias + at), vec_splat(-FLT_MAX), seen, vec_splat(1));
     return vec_reduce_max(seen) > 0;
 }
 
@@ -89,7 +91,8 @@ INLINE void shape_column(const ba_tile *tile, const ba_step *step, column c, key
         vec x = score_of_dot(&scoring, vec_load(scores + j * c.width));
         if (alibi) x = score_with_alibi(x, slope, position, key);
         if (masked)
-            x = score_with_bias(&scoring, x, shared ? vec_splat(bias[j]) : vec_load(bias + j * c.width));
+            x = score_with_bias(
+                &scoring, x, shared ? vec_splat(bias[j]) : vec_load(bias + j * c.width + c.lane));
         vec_store(scores + j * c.width, x);
     }
 }
@@ -159,7 +162,7 @@ static void store_strips(const ba_tile *tile, const ba_state *state, const ba_ro
             vec_transpose(v);
             UNROLL
             for (int i = 0; i < VEC; i++)
-                if (row + i < rows) row_store(&out, row + i, e, v_dim - e, v[i]);
+                if (out.at[row + i]) row_store(&out, row + i, e, v_dim - e, v[i]);
         }
     }
 }

@@ -8,7 +8,7 @@
 #define STRIP_VECS 2
 #define STRIP_WIDTH 6
 #define DOT_ROWS 2
-#define VALUE_VECS 2
+#define VALUE_ROWS 4
 
 typedef __m256 vec;
 
@@ -58,8 +58,10 @@ INLINE void vec_transpose(vec *v) {
     vec quads[VEC];
     UNROLL
     for (int i = 0; i < VEC; i += 4) {
-        const vec a = _mm256_unpacklo_ps(v[i], v[i + 1]), b = _mm256_unpacklo_ps(v[i + 2], v[i + 3]);
-        const vec c = _mm256_unpackhi_ps(v[i], v[i + 1]), d = _mm256_unpackhi_ps(v[i + 2], v[i + 3]);
+        const vec a = _mm256_unpacklo_ps(v[i], v[i + 1]),
+                  b = _mm256_unpacklo_ps(v[i + 2], v[i + 3]);
+        const vec c = _mm256_unpackhi_ps(v[i], v[i + 1]),
+                  d = _mm256_unpackhi_ps(v[i + 2], v[i + 3]);
         quads[i] = _mm256_shuffle_ps(a, b, 0x44);
         quads[i + 1] = _mm256_shuffle_ps(a, b, 0xee);
         quads[i + 2] = _mm256_shuffle_ps(c, d, 0x44);
@@ -83,6 +85,20 @@ INLINE vec vec_load_bf16(const void *p) {
     return _mm256_castsi256_ps(_mm256_shuffle_epi8(both, spread));
 }
 
+/* Cheaper still, one instruction a vector, if the middle quarters of a pair may change places. */
+#define VEC_MIXES_BF16
+INLINE void vec_load_mixed_bf16(const void *p, vec *x) {
+    const __m256i both = _mm256_loadu_si256(p), zero = _mm256_setzero_si256();
+    x[0] = _mm256_castsi256_ps(_mm256_unpacklo_epi16(zero, both));
+    x[1] = _mm256_castsi256_ps(_mm256_unpackhi_epi16(zero, both));
+}
+
+INLINE void vec_mix(vec *x) {
+    const vec first = _mm256_permute2f128_ps(x[0], x[1], 0x20);
+    x[1] = _mm256_permute2f128_ps(x[0], x[1], 0x31);
+    x[0] = first;
+}
+
 INLINE vec vec_load_bool(const void *p) {
     const __m256i bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64(p));
     const __m256i hidden = _mm256_cmpeq_epi32(bytes, _mm256_setzero_si256());
@@ -99,7 +115,8 @@ INLINE void vec_store_bf16(void *p, vec v) {
     const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
     const __m256i half = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff));
     const __m256i h = _mm256_srli_epi32(_mm256_add_epi32(bits, half), 16);
-    _mm_storeu_si128(p, _mm_packus_epi32(_mm256_castsi256_si128(h), _mm256_extracti128_si256(h, 1)));
+    _mm_storeu_si128(p,
+                     _mm_packus_epi32(_mm256_castsi256_si128(h), _mm256_extracti128_si256(h, 1)));
 }
 
 #endif

@@ -10,7 +10,7 @@
 #endif
 #define STRIP_WIDTH 6
 #define DOT_ROWS 4
-#define VALUE_VECS 4
+#define VALUE_ROWS 4
 
 typedef __m512 vec;
 
@@ -50,8 +50,10 @@ INLINE void vec_transpose(vec *v) {
     vec quads[VEC];
     UNROLL
     for (int i = 0; i < VEC; i += 4) {
-        const vec a = _mm512_unpacklo_ps(v[i], v[i + 1]), b = _mm512_unpacklo_ps(v[i + 2], v[i + 3]);
-        const vec c = _mm512_unpackhi_ps(v[i], v[i + 1]), d = _mm512_unpackhi_ps(v[i + 2], v[i + 3]);
+        const vec a = _mm512_unpacklo_ps(v[i], v[i + 1]),
+                  b = _mm512_unpacklo_ps(v[i + 2], v[i + 3]);
+        const vec c = _mm512_unpackhi_ps(v[i], v[i + 1]),
+                  d = _mm512_unpackhi_ps(v[i + 2], v[i + 3]);
         quads[i] = _mm512_shuffle_ps(a, b, 0x44);
         quads[i + 1] = _mm512_shuffle_ps(a, b, 0xee);
         quads[i + 2] = _mm512_shuffle_ps(c, d, 0x44);

@@ -34,7 +34,8 @@ static void require(bool rule, const char *fault) {
 
 static void use(int tile) {
     require(granted, "the process has no permission");
-    require(config.palette == 1 && tile < TILES && config.lines[tile], "the tile is not configured");
+    require(config.palette == 1 && tile < TILES && config.lines[tile],
+            "the tile is not configured");
 }
 
 void _tile_loadconfig(const void *given) {
@@ -63,7 +64,8 @@ void _tile_loadd(int tile, const void *base, long stride) {
 
 void _tile_stored(int tile, void *base, long stride) {
     use(tile);
-    LANES(config.lines[tile]) memcpy((char *)base + i * stride, &tiles[tile][i], config.bytes[tile]);
+    LANES(config.lines[tile])
+    memcpy((char *)base + i * stride, &tiles[tile][i], config.bytes[tile]);
 }
 
 /* A product of two bf16 numbers is exact in f32, and the kernels run with subnormals flushed. */

@@ -32,11 +32,11 @@ enum { _CMP_UNORD_Q = 3, _CMP_LT_OQ = 17 };
 enum { _MM_FROUND_TO_NEAREST_INT = 0, _MM_FROUND_TO_NEG_INF = 1, _MM_FROUND_NO_EXC = 8 };
 
 /* Defines an intrinsic by the value of lane i of its result. */
-#define BY_LANE(type, member, signature, value)                                                    \
-    SOFT type signature {                                                                          \
-        type r;                                                                                    \
-        LANES((int)(sizeof r.member / sizeof *r.member)) r.member[i] = (value);                    \
-        return r;                                                                                  \
+#define BY_LANE(type, member, signature, value)                                 \
+    SOFT type signature {                                                       \
+        type r;                                                                 \
+        LANES((int)(sizeof r.member / sizeof *r.member)) r.member[i] = (value); \
+        return r;                                                               \
     }
 #define FLOATS(signature, value) BY_LANE(__m512, f, signature, value)
 #define WORDS(signature, value) BY_LANE(__m512, w, signature, value)
@@ -78,10 +78,10 @@ WORDS(_mm512_abs_ps(__m512 a), a.w[i] & 0x7fffffff)
 FLOATS(_mm512_scalef_ps(__m512 a, __m512 b),
        isnan(b.f[i]) ? NAN : ldexpf(a.f[i], (int)fminf(fmaxf(floorf(b.f[i]), -999), 999)))
 /* Only rounding down, with no fraction bits kept. */
-FLOATS(_mm512_reduce_ps(__m512 a, int mode),
-       (mode & ~_MM_FROUND_NO_EXC) != _MM_FROUND_TO_NEG_INF ? NAN
-       : isinf(a.f[i])                                      ? 0
-                                                            : a.f[i] - floorf(a.f[i]))
+FLOATS(_mm512_reduce_ps(__m512 a, int mode), (mode & ~_MM_FROUND_NO_EXC) != _MM_FROUND_TO_NEG_INF
+                                                 ? NAN
+                                             : isinf(a.f[i]) ? 0
+                                                             : a.f[i] - floorf(a.f[i]))
 
 SOFT float _mm512_reduce_add_ps(__m512 a) {
     for (int n = 8; n; n /= 2)
@@ -101,7 +101,8 @@ WORDS(_mm512_srli_epi32(__m512i a, int n), a.w[i] >> n)
 
 SOFT __mmask16 _mm512_cmp_ps_mask(__m512 a, __m512 b, int how) {
     unsigned k = 0;
-    LANES(16) k |= (unsigned)(how == _CMP_LT_OQ ? a.f[i] < b.f[i] : isunordered(a.f[i], b.f[i])) << i;
+    LANES(16)
+    k |= (unsigned)(how == _CMP_LT_OQ ? a.f[i] < b.f[i] : isunordered(a.f[i], b.f[i])) << i;
     return (__mmask16)k;
 }
 

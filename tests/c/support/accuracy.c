@@ -41,7 +41,8 @@ static float plain_score(const judge *j, int64_t b, int64_t i, int64_t h, int64_
     const bandattn_args *a = &j->c->args;
     const bandattn_band *band = &j->c->band;
     const float *q = j->q + ((b * j->sq + i) * j->heads + h) * j->dim;
-    const float *k = j->k + ((b * j->sk + slot) * j->kv_heads + h * j->kv_heads / j->heads) * j->dim;
+    const float *k =
+        j->k + ((b * j->sk + slot) * j->kv_heads + h * j->kv_heads / j->heads) * j->dim;
     const double scale = a->scale.given ? a->scale.value : 1 / sqrt((double)j->dim);
     float dot = 0, size = 0;
     for (int d = 0; d < j->dim; d++) {
@@ -54,11 +55,12 @@ static float plain_score(const judge *j, int64_t b, int64_t i, int64_t h, int64_
         bias = broadcast_at(&a->mask, 4, (int64_t[]){b, h, i, slot});
     if (a->alibi_slopes.dtype) {
         const int64_t origin = per_seq_value(&band->kv_origin, b, 0);
-        const int64_t newest = per_seq_value(&band->kv_len, b, origin + j->sk) -
-                               per_seq_value(&band->q_len, b, j->sq);
-        const int64_t p =
-            i + per_seq_value(&band->q_offset, b, band->align == BANDATTN_BOTTOM_RIGHT ? newest : 0);
-        alibi = broadcast_at(&a->alibi_slopes, 2, (int64_t[]){b, h}) * (double)llabs(p - origin - slot);
+        const int64_t newest =
+            per_seq_value(&band->kv_len, b, origin + j->sk) - per_seq_value(&band->q_len, b, j->sq);
+        const int64_t p = i + per_seq_value(&band->q_offset, b,
+                                            band->align == BANDATTN_BOTTOM_RIGHT ? newest : 0);
+        alibi =
+            broadcast_at(&a->alibi_slopes, 2, (int64_t[]){b, h}) * (double)llabs(p - origin - slot);
     }
     *terms = fabs(scale) * size + fabs(bias) + fabs(alibi);
     return (float)rounded(score + bias - alibi, j->type);
@@ -89,7 +91,8 @@ static void judge_row(judge *j, int64_t b, int64_t i, int64_t h, float *scores) 
         z += expf(scores[s] - top);
     for (int64_t s = 0; s < j->sk; s++) {
         if (exact[s] == -INFINITY) continue;
-        const float *v = j->v + ((b * j->sk + s) * j->kv_heads + h * j->kv_heads / j->heads) * j->v_dim;
+        const float *v =
+            j->v + ((b * j->sk + s) * j->kv_heads + h * j->kv_heads / j->heads) * j->v_dim;
         const float weight = (float)rounded(expf(scores[s] - top) / z, j->type);
         const double exact_weight = exp(exact[s] - lse);
         for (int d = 0; d < j->v_dim; d++) {
@@ -117,8 +120,8 @@ static void compare(const char *name, const bandattn_tensor *got, const double *
     for (int64_t n = 0, count = count_of(got); n < count; n++) {
         const double x = get(got, n);
         const double allowed = 2 * plain + slack[n] + roundoff(got->dtype) * fabs(wanted[n]) + tiny;
-        const bool right = slack[n] > 0 ? fabs(x - wanted[n]) <= allowed
-                                        : x == rounded(wanted[n], got->dtype);
+        const bool right =
+            slack[n] > 0 ? fabs(x - wanted[n]) <= allowed : x == rounded(wanted[n], got->dtype);
         if (!CHECK(right, "%s[%" PRId64 "] is %.9g, not %.9g within %.3g", name, n, x, wanted[n],
                    allowed))
             return;

@@ -88,5 +88,6 @@ void check_refused(call *c, bandattn_status status, const char *words, const cha
     bandattn_error error = {""};
     const bandattn_status got = bandattn_attention(test_context, args_of(c), &error);
     check_that(got == status, file, line, "status %d, not %d: %s", got, status, error.message);
-    check_that(strstr(error.message, words), file, line, "\"%s\" lacks \"%s\"", error.message, words);
+    check_that(strstr(error.message, words), file, line, "\"%s\" lacks \"%s\"", error.message,
+               words);
 }

@@ -18,7 +18,8 @@ typedef struct test {
     void (*run)(void);
 } test;
 
-#define TEST(function) { #function, function }
+#define TEST(function) \
+    { #function, function }
 
 /* Both return the program's exit status. The first runs the tests once for each instruction set
  * that this binary can run here, and names the others. */

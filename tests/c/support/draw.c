@@ -50,7 +50,8 @@ bandattn_band draw_band(int64_t batch, int64_t sq, int64_t sk) {
     if (ONE_IN(2)) band.kv_origin = draw_per_seq(batch, &zero, far - 300, far);
     band.q_len = draw_per_seq(batch, &zero, ONE_IN(2) ? 0 : sq / 2, sq);
     band.kv_len = draw_per_seq(batch, &band.kv_origin, ONE_IN(4) ? 0 : sk / 2, sk);
-    band.kv_start = draw_per_seq(batch, ONE_IN(4) ? &zero : &band.kv_origin, 0, sk / PICK(1, 4, 16));
+    band.kv_start =
+        draw_per_seq(batch, ONE_IN(4) ? &zero : &band.kv_origin, 0, sk / PICK(1, 4, 16));
     band.q_offset = draw_per_seq(batch, &band.kv_origin, ONE_IN(4) ? -sq : sk / 2, sk + 5);
     if (!band.q_offset.all.given && !band.q_offset.each.dtype)
         band.align = ONE_IN(5) ? BANDATTN_TOP_LEFT : BANDATTN_BOTTOM_RIGHT;

@@ -21,8 +21,8 @@ static size_t page_size(void) { return (size_t)sysconf(_SC_PAGESIZE); }
 void *new_sparse(size_t bytes) {
     const size_t page = page_size();
     bytes = (bytes + page - 1) / page * page;
-    char *all = mmap(NULL, bytes + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
-                     -1, 0);
+    char *all =
+        mmap(NULL, bytes + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (all == MAP_FAILED || mapping_count == COUNT(mappings) ||
         mprotect(all + page, bytes, PROT_READ | PROT_WRITE))
         abort();
@@ -80,7 +80,8 @@ void *address_of(const bandattn_tensor *t, int64_t n) {
 double get(const bandattn_tensor *t, int64_t n) {
     const void *p = address_of(t, n);
     if (t->dtype == BANDATTN_BOOL) return *(const uint8_t *)p;
-    return t->dtype >= BANDATTN_I32 ? (double)ba_load_index(p, t->dtype) : ba_load_real(p, t->dtype);
+    return t->dtype >= BANDATTN_I32 ? (double)ba_load_index(p, t->dtype)
+                                    : ba_load_real(p, t->dtype);
 }
 
 void put(const bandattn_tensor *t, int64_t n, double value) {
@@ -135,7 +136,8 @@ static bool poison_remains(const bandattn_tensor *t, bool except_elements) {
     uint8_t *bytes = malloc(m->bytes + 1);
     memcpy(bytes, m->start, m->bytes);
     for (int64_t n = count_of(t) - 1; except_elements && n >= 0; n--)
-        memset(bytes + ((char *)address_of(t, n) - m->start), POISON, (size_t)ba_dtype_size(t->dtype));
+        memset(bytes + ((char *)address_of(t, n) - m->start), POISON,
+               (size_t)ba_dtype_size(t->dtype));
     size_t at = 0;
     while (at < m->bytes && bytes[at] == POISON)
         at++;

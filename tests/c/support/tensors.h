@@ -15,13 +15,13 @@ typedef enum layout {
 } layout;
 
 bandattn_tensor new_tensor(int32_t dtype, layout how, int rank, const int64_t *shape);
-#define TENSOR(dtype, how, ...)                                                                    \
-    new_tensor(dtype, how, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t),                     \
+#define TENSOR(dtype, how, ...)                                                \
+    new_tensor(dtype, how, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), \
                (int64_t[]){__VA_ARGS__})
 
 /* A tensor of one axis with these values. */
 bandattn_tensor new_list(int32_t dtype, int count, const double *values);
-#define LIST(dtype, ...)                                                                           \
+#define LIST(dtype, ...) \
     new_list(dtype, sizeof((double[]){__VA_ARGS__}) / sizeof(double), (double[]){__VA_ARGS__})
 
 /* Zeroed memory that the system backs only where it is touched, for tensors that span gigabytes. */

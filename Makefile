@@ -1,0 +1,66 @@
+# The front door. CMake does the building; CMakePresets.json has the configurations.
+
+PYTHON ?= python3
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+CMAKE_FLAGS ?=
+BIN := .venv/bin
+C_FILES = $(shell find include src python tests bench examples -name '*.[ch]')
+
+.PHONY: run build python test test-c test-python test-package sanitize lint format bench clean
+
+run: build/release/CMakeCache.txt
+	cmake --build build/release -j $(JOBS) --target example_layer
+	build/release/examples/example_layer
+
+build/%/CMakeCache.txt: CMakePresets.json
+	cmake --preset $* $(CMAKE_FLAGS)
+	@touch $@
+
+build: build/release/CMakeCache.txt
+	cmake --build build/release -j $(JOBS)
+
+.venv/ready: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r $<
+	@touch $@
+
+python: .venv/ready
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) CMAKE_ARGS="$(CMAKE_FLAGS)" \
+		$(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/python -e .
+
+test: test-c test-python test-package
+
+# Tests run side by side, so threads that spin while they wait would starve each other.
+test-c: build
+	OMP_WAIT_POLICY=passive ctest --test-dir build/release -j $(JOBS) --output-on-failure
+
+test-python: python
+	$(BIN)/pytest -q
+
+test-package: build .venv/ready
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pytest -q tests/package
+
+sanitize: build/sanitize/CMakeCache.txt
+	cmake --build build/sanitize -j $(JOBS)
+	BANDATTN_TEST_SCALE=0.3 ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure
+
+lint: build/release/CMakeCache.txt python
+	clang-format --dry-run --Werror $(C_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	run-clang-tidy -quiet -j $(JOBS) -p build/release >build/tidy.log 2>&1 && \
+	run-clang-tidy -quiet -j $(JOBS) -p build/python python/binding >>build/tidy.log 2>&1 && \
+	clang-tidy --quiet tests/package/consumer/main.c -- -Iinclude >>build/tidy.log 2>&1 || \
+		{ grep -A2 -E 'error|warning:' build/tidy.log; false; }
+
+format: .venv/ready
+	clang-format -i $(C_FILES)
+	$(BIN)/ruff check --fix-only -q
+	$(BIN)/ruff format -q
+
+bench: build python
+	$(BIN)/python -m bench $(ARGS)
+
+clean:
+	rm -rf build

@@ -1,0 +1,18 @@
+"""Exact flash attention that never guesses a position."""
+
+from ._attention import attention, reference, weights
+from ._core import version as __version__
+from ._ranges import KeyRanges, key_ranges
+from ._runtime import Info, info, set_num_threads
+
+__all__ = [
+    "Info",
+    "KeyRanges",
+    "__version__",
+    "attention",
+    "info",
+    "key_ranges",
+    "reference",
+    "set_num_threads",
+    "weights",
+]

@@ -1,0 +1,72 @@
+"""Turns keyword arguments into the dict that the extension takes. The C library checks the rest."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ._arrays import lend
+
+_ALIGNMENTS = {"top_left": 1, "bottom_right": 2}
+_COMPUTE_TYPES = {"float32": 1, "f32": 1, "float16": 2, "f16": 2, "bfloat16": 3, "bf16": 3}
+
+
+def _flag(name: str, value: object) -> bool:
+    if value not in (False, True):
+        raise TypeError(f"{name} is {value!r}: it must be True or False")
+    return bool(value)
+
+
+def _number(name: str, value: Any) -> object:
+    if isinstance(value, bool):
+        raise TypeError(f"{name} is {value}: it must be a number")
+    if getattr(value, "requires_grad", False):
+        lend(name, value)
+    return value
+
+
+def _count(name: str, value: Any) -> object:
+    """In C, 0 is off. Here that is None, and 0 would see nothing."""
+    if _number(name, value) == 0:
+        raise ValueError(f"{name} is 0: it must be at least 1, or None for no {name}")
+    return value
+
+
+def _per_sequence(name: str, value: Any) -> object:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    return _number(name, value) if isinstance(value, (int, float)) else lend(name, value)
+
+
+def _alignment(name: str, value: object) -> int:
+    if not isinstance(value, str) or value not in _ALIGNMENTS:
+        raise ValueError(f'{name} is {value!r}: it must be "top_left" or "bottom_right"')
+    return _ALIGNMENTS[value]
+
+
+def _compute_type(name: str, value: object) -> int:
+    spelled = np.dtype(value).name if isinstance(value, type) else str(value).removeprefix("torch.")
+    if spelled not in _COMPUTE_TYPES:
+        raise TypeError(f"{name} is {value!r}: it must be float32, float16 or bfloat16")
+    return _COMPUTE_TYPES[spelled]
+
+
+_CONVERSIONS: dict[str, Callable[[str, Any], object]] = {
+    "causal": _flag,
+    "align": _alignment,
+    "compute": _compute_type,
+    **dict.fromkeys(("left", "right", "sink_tokens", "scale", "softcap"), _number),
+    **dict.fromkeys(("window", "chunk"), _count),
+    **dict.fromkeys(("q_offset", "q_len", "kv_start", "kv_len", "kv_origin"), _per_sequence),
+    **dict.fromkeys(("q", "k", "v", "out", "lse"), lend),
+    **dict.fromkeys(("key_range", "sinks", "alibi_slopes", "mask"), lend),
+}
+
+
+def convert(arguments: Mapping[str, object]) -> dict[str, object]:
+    """An unknown name passes as it is, for the extension to refuse."""
+    return {
+        name: _CONVERSIONS[name](name, value) if name in _CONVERSIONS else value
+        for name, value in arguments.items()
+        if value is not None
+    }

@@ -1,0 +1,68 @@
+"""NumPy arrays and torch tensors, in and out. Torch is never imported here: a caller who has a
+tensor has imported it already."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def require_array(name: str, value: object) -> None:
+    if not (is_tensor(value) or isinstance(value, np.ndarray)):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}: it must be a NumPy array or a torch tensor"
+        )
+
+
+def lend(name: str, value: Any) -> object:
+    """An array, or a list made into one, as the extension takes it."""
+    if is_tensor(value):
+        if value.requires_grad and sys.modules["torch"].is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, and bandattn has no backward pass: "
+                "call it under torch.no_grad(), or detach the tensor"
+            )
+        if value.is_neg():
+            raise ValueError(f"{name} is a lazily negated view: call resolve_neg() on it")
+        return value
+    if not isinstance(value, np.ndarray):
+        value = _from_list(name, value)
+    # NumPy has no bf16 of its own, so DLPack does not carry the one from ml_dtypes.
+    return (value.view(np.uint16),) if value.dtype.type.__name__ == "bfloat16" else value
+
+
+def _from_list(name: str, values: object) -> Any:
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise ValueError(f"{name} is a ragged list: its rows must have one length") from error
+    if array.dtype.kind not in "bif":
+        raise TypeError(f"{name} is {values!r}: it must be an array or a list of numbers")
+    if name in ("mask", "sinks", "alibi_slopes"):
+        if array.dtype.kind == "i" and name == "mask":
+            raise TypeError("mask is a list of integers: give bools to keep keys, or floats to add")
+        return (
+            array
+            if array.dtype.kind == "b"
+            else array.astype(np.float32 if name == "mask" else float)
+        )
+    return array if array.size else array.astype(np.int64)
+
+
+def empty(like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
+    """A new array of the same library as `like`, and of its type unless one is named."""
+    if isinstance(like, np.ndarray):
+        return np.empty(shape, dtype or like.dtype)
+    return like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
+
+
+def mark_written(value: object) -> None:
+    """Lets autograd notice that a tensor which it saved has changed."""
+    if is_tensor(value):
+        sys.modules["torch"].autograd.graph.increment_version(value)

@@ -1,0 +1,25 @@
+"""The default context: its kernels and its threads."""
+
+from dataclasses import dataclass
+
+from . import _core
+
+
+@dataclass(frozen=True)
+class Info:
+    isa: str
+    """The kernels in use: "portable", "avx2", "avx512" or "amx". BANDATTN_ISA caps it."""
+    num_threads: int
+    threading: str
+    """Whose threads they are: "openmp", shared with PyTorch, or "pthreads"."""
+    version: str
+
+
+def info() -> Info:
+    """Say how calls run in this process."""
+    return Info(*_core.info())
+
+
+def set_num_threads(n: int) -> None:
+    """Run on `n` threads. 0 restores the default: BANDATTN_NUM_THREADS, or else OpenMP's count."""
+    _core.set_num_threads(n)

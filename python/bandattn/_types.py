@@ -1,0 +1,45 @@
+"""The types of the public functions' arguments."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, TypeVar
+
+from numpy.typing import DTypeLike, NDArray
+
+if TYPE_CHECKING:
+    import torch
+
+    AnyArray: TypeAlias = NDArray[Any] | torch.Tensor
+    DType: TypeAlias = DTypeLike | torch.dtype
+    Array = TypeVar("Array", NDArray[Any], torch.Tensor)
+else:
+    AnyArray = DType = Any
+    Array = TypeVar("Array")
+
+Values: TypeAlias = AnyArray | Sequence[Any]
+PerSequence: TypeAlias = int | Values
+Alignment: TypeAlias = Literal["top_left", "bottom_right"]
+
+
+class BandOptions(TypedDict, total=False):
+    causal: bool
+    window: int | None
+    left: int | None
+    right: int | None
+    align: Alignment | None
+    q_offset: PerSequence | None
+    q_len: PerSequence | None
+    kv_start: PerSequence | None
+    kv_len: PerSequence | None
+    kv_origin: PerSequence | None
+    sink_tokens: int
+    chunk: int | None
+    key_range: Values | None
+
+
+class Options(BandOptions, total=False):
+    scale: float | None
+    sinks: Values | None
+    softcap: float | None
+    alibi_slopes: Values | None
+    mask: Values | None
+    compute: DType | None

@@ -1,0 +1,1 @@
+"""Front ends for other libraries' conventions. They translate, and hold no attention arithmetic."""

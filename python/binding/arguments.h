@@ -1,0 +1,29 @@
+/* From a dict of Python values to the C API's structs. */
+#ifndef BINDING_ARGUMENTS_H
+#define BINDING_ARGUMENTS_H
+
+#include "tensors.h"
+
+typedef enum kind { INPUT, OUTPUT, INT32, INT64, OPTIONAL_INT, REAL, OPTIONAL_REAL, PER_SEQ } kind;
+
+/* A key of the dict, and the member of a struct that it sets. A NULL name ends a table. */
+typedef struct field {
+    const char *name;
+    kind kind;
+    size_t offset;
+} field;
+
+enum { MAX_LOANS = 32 };
+
+typedef struct loans {
+    int count;
+    loan each[MAX_LOANS];
+} loans;
+
+/* Returns false with an exception set. Either way, the caller ends with finish_call. */
+bool read_arguments(PyObject *dict, const field *fields, void *into, loans *loans);
+
+/* Gives the loans back. Returns None, or raises for a failed status or a pending exception. */
+PyObject *finish_call(loans *loans, bandattn_status status, const bandattn_error *error);
+
+#endif

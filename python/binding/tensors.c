@@ -1,0 +1,94 @@
+#include "tensors.h"
+
+/* PyTorch's table of C functions is ten times as fast as a call of __dlpack__. */
+static const DLPackExchangeAPI *exchange_api_of(PyObject *array) {
+    static PyObject *name;
+    if (!name) name = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+    PyObject *capsule = name ? PyObject_GetAttr(array, name) : NULL;
+    const DLPackExchangeAPI *api =
+        capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
+    Py_XDECREF(capsule);
+    PyErr_Clear();
+    return api && api->header.version.major == DLPACK_MAJOR_VERSION ? api : NULL;
+}
+
+static const DLManagedTensorVersioned *export_array(PyObject *array, loan *loan) {
+    const DLPackExchangeAPI *api = exchange_api_of(array);
+    if (api)
+        return api->managed_tensor_from_py_object_no_sync(array, &loan->managed) ? NULL
+                                                                                 : loan->managed;
+
+    static PyObject *no_arguments, *keywords;
+    if (!no_arguments) no_arguments = PyTuple_New(0);
+    if (!keywords) keywords = Py_BuildValue("{s(ii)}", "max_version", DLPACK_MAJOR_VERSION, 0);
+    PyObject *method =
+        no_arguments && keywords ? PyObject_GetAttrString(array, "__dlpack__") : NULL;
+    loan->capsule = method ? PyObject_Call(method, no_arguments, keywords) : NULL;
+    Py_XDECREF(method);
+    return loan->capsule ? PyCapsule_GetPointer(loan->capsule, "dltensor_versioned") : NULL;
+}
+
+static int32_t dtype_of(DLDataType type) {
+    static const struct {
+        uint8_t code, bits;
+    } known[] = {[BANDATTN_F32] = {kDLFloat, 32},   [BANDATTN_F16] = {kDLFloat, 16},
+                 [BANDATTN_BF16] = {kDLBfloat, 16}, [BANDATTN_F64] = {kDLFloat, 64},
+                 [BANDATTN_BOOL] = {kDLBool, 8},    [BANDATTN_I32] = {kDLInt, 32},
+                 [BANDATTN_I64] = {kDLInt, 64}};
+    for (int32_t dtype = BANDATTN_F32; dtype <= BANDATTN_I64; dtype++)
+        if (type.code == known[dtype].code && type.bits == known[dtype].bits && type.lanes == 1)
+            return dtype;
+    return 0;
+}
+
+static bool refuse_export(const char *name) {
+    PyObject *type, *cause, *traceback;
+    PyErr_Fetch(&type, &cause, &traceback);
+    PyErr_Format(PyExc_TypeError, "%s cannot be read in place: %S", name, cause);
+    Py_XDECREF(type);
+    Py_XDECREF(cause);
+    Py_XDECREF(traceback);
+    return false;
+}
+
+static bool refuse_dtype(const char *name, PyObject *array) {
+    PyObject *dtype = PyObject_GetAttrString(array, "dtype");
+    if (dtype)
+        PyErr_Format(PyExc_TypeError,
+                     "%s has type %S: numbers must be float32, float16 or bfloat16, "
+                     "indices int32 or int64, and flags bool",
+                     name, dtype);
+    Py_XDECREF(dtype);
+    return false;
+}
+
+bool borrow(const char *name, PyObject *array, bool writes, bandattn_tensor *tensor, loan *loan) {
+    const bool bf16 = PyTuple_Check(array);
+    if (bf16 && !(array = PyTuple_GetItem(array, 0))) return false;
+    const DLManagedTensorVersioned *managed = export_array(array, loan);
+    if (!managed) return refuse_export(name);
+
+    const DLTensor *t = &managed->dl_tensor;
+    const int32_t dtype = bf16 ? BANDATTN_BF16 : dtype_of(t->dtype);
+    if (!dtype) return refuse_dtype(name, array);
+    if (t->device.device_type != kDLCPU && t->device.device_type != kDLCUDAHost) {
+        PyErr_Format(PyExc_ValueError, "%s is not in CPU memory: this build runs only on CPUs",
+                     name);
+        return false;
+    }
+    if (writes &&
+        managed->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) {
+        PyErr_Format(PyExc_ValueError, "%s is read-only: an output must be writable", name);
+        return false;
+    }
+    *tensor = bandattn_tensor_of(t->data ? (char *)t->data + t->byte_offset : NULL, dtype, t->ndim,
+                                 t->shape);
+    for (int axis = 0; t->strides && axis < t->ndim && axis < 4; axis++)
+        tensor->stride[axis] = t->strides[axis];
+    return true;
+}
+
+void give_back(loan *loan) {
+    Py_XDECREF(loan->capsule);
+    if (loan->managed && loan->managed->deleter) loan->managed->deleter(loan->managed);
+}

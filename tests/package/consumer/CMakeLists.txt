@@ -1,0 +1,7 @@
+cmake_minimum_required(VERSION 3.21)
+project(consumer C)
+find_package(bandattn 0.1 REQUIRED)
+add_executable(shared main.c)
+add_executable(static main.c)
+target_link_libraries(shared PRIVATE bandattn::bandattn)
+target_link_libraries(static PRIVATE bandattn::static)

@@ -1,0 +1,84 @@
+"""The installed C package and the wheel, as someone outside the project meets them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+CONSUMER = Path(__file__).parent / "consumer"
+
+
+def run(*command, **environment):
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout.strip()
+
+
+def needs(*programs):
+    missing = [name for name in programs if not shutil.which(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    """Installed in one place and moved to another."""
+    folder = tmp_path_factory.mktemp("package")
+    run("cmake", "--install", ROOT / "build/release", "--prefix", folder / "first")
+    return (folder / "first").rename(folder / "moved")
+
+
+def test_find_package(prefix, tmp_path):
+    run("cmake", "-S", CONSUMER, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", tmp_path)
+    assert run(tmp_path / "shared") == run(tmp_path / "static") == "3.5"
+
+
+@needs("pkg-config", "c++")
+@pytest.mark.parametrize("compiler", ["cc -std=c99", "c++ -x c++ -std=c++11"])
+@pytest.mark.parametrize("static", [False, True])
+def test_pkg_config(prefix, tmp_path, compiler, static):
+    folder = next(prefix.rglob("pkgconfig"))
+    query = ["--cflags", "--libs", *["--static"] * static]
+    flags = run("pkg-config", *query, "bandattn", PKG_CONFIG_PATH=folder).split()
+    if static:
+        flags[flags.index("-lbandattn")] = "-l:libbandattn.a"
+    strict = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+    run(*compiler.split(), *strict, CONSUMER / "main.c", "-o", tmp_path / "main", *flags)
+    assert run(tmp_path / "main", LD_LIBRARY_PATH="" if static else folder.parent) == "3.5"
+
+
+@needs("nm")
+def test_only_the_header_is_exported(prefix):
+    header = (prefix / "include/bandattn.h").read_text()
+    declared = set(re.findall(r"^BANDATTN_API \w+\s+(\w+)", header, re.MULTILINE))
+    symbols = run("nm", "-D", "--defined-only", next(prefix.rglob("libbandattn.so")))
+    assert {line.split()[-1] for line in symbols.splitlines()} == declared
+
+
+def check_in_a_new_environment(folder, requirement):
+    run(sys.executable, "-m", "venv", folder)
+    run(folder / "bin/pip", "install", requirement)
+    code = """
+import bandattn, importlib.resources, numpy as np
+assert (importlib.resources.files(bandattn) / "py.typed").is_file()
+v = np.arange(1, 5, dtype=np.float32).reshape(1, 4, 1, 1)
+print(bandattn.attention(0 * v[:, :1], v, v, window=2, align="bottom_right").item())
+"""
+    assert run(folder / "bin/python", "-I", "-c", code) == "3.5"
+
+
+def test_a_wheel_built_from_the_sdist(tmp_path):
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("bandattn-*-cp311-abi3-*.whl")
+    check_in_a_new_environment(tmp_path / "venv", wheel)
+
+
+@needs("git")
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_a_git_url(tmp_path):
+    check_in_a_new_environment(tmp_path / "venv", f"git+{ROOT.as_uri()}")

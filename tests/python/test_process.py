@@ -1,0 +1,84 @@
+"""Threads, forks, the environment and memory."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import bandattn
+from definition import ramp
+
+
+def run(code, **environment):
+    result = subprocess.run(
+        [sys.executable, "-c", code],
+        env=os.environ | environment,
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def test_numpy_is_enough():
+    code = "import sys, bandattn, definition; bandattn.attention(*definition.ramp(1, 2));"
+    assert run(code + "print('torch' in sys.modules)") == "False"
+
+
+def test_the_environment_caps_the_kernels():
+    code = "import bandattn; i = bandattn.info(); print(i.isa, i.num_threads)"
+    assert run(code, BANDATTN_ISA="portable", BANDATTN_NUM_THREADS="3") == "portable 3"
+
+
+def test_thread_counts():
+    before = torch.get_num_threads()
+    try:
+        bandattn.set_num_threads(5)
+        assert bandattn.info().num_threads == 5
+        bandattn.set_num_threads(0)
+        torch.set_num_threads(3)
+        if bandattn.info().threading == "openmp" and "BANDATTN_NUM_THREADS" not in os.environ:
+            assert bandattn.info().num_threads == 3
+    finally:
+        bandattn.set_num_threads(0)
+        torch.set_num_threads(before)
+
+
+def test_calls_from_several_threads():
+    arrays = ramp(256, 256)
+    with ThreadPoolExecutor(4) as pool:
+        for out in pool.map(lambda _: bandattn.attention(*arrays, causal=True), range(16)):
+            assert np.array_equal(out[0, :, 0, 0], np.arange(256) / 2 + 1)
+
+
+def test_a_child_forked_after_torch_started_threads():
+    code = """
+import os, signal, torch, bandattn, definition
+bandattn.set_num_threads(2)
+torch.ones(2000, 2000).exp()
+if not os.fork():
+    signal.alarm(60)
+    os._exit(int(bandattn.attention(*definition.ramp(256, 256), causal=True)[0, 254, 0, 0]))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert run(code) == "128"
+
+
+def test_memory_at_131072_keys():
+    code = """
+import re, numpy as np, bandattn
+def peak(): return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+q, out, k = (np.ones((1, n, h, 128), np.float16) for n, h in ((256, 4), (256, 4), (131072, 1)))
+before = peak()
+bandattn.attention(q, k, k, causal=True, align="bottom_right", out=out)
+print(peak() - before, out.min(), out.max())
+"""
+    kib, low, high = map(float, run(code, BANDATTN_NUM_THREADS="2").split())
+    assert kib < 2 * 32 * 1024
+    assert low == high == 1

@@ -1,0 +1,137 @@
+"""Small random-weight models give eager attention's logits."""
+
+import pytest
+import torch
+import transformers
+from transformers import masking_utils
+
+from tiny_models import (
+    FAMILIES,
+    WINDOW,
+    assert_close,
+    generated_logits,
+    language_models,
+    padded_batch,
+    pair_of,
+)
+
+
+@pytest.fixture(autouse=True)
+def _no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def forbid_dense_masks(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise AssertionError("a dense mask was built")
+
+    return lambda: [
+        monkeypatch.setattr(masking_utils, n, refuse) for n in ("sdpa_mask", "eager_mask")
+    ]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize(("padding", "length"), [("none", 3), ("none", 13), ("left", 13)])
+def test_decoding_past_the_window(family, cache, padding, length, forbid_dense_masks):
+    eager, ours = language_models(family)
+    batch = padded_batch(padding, length)
+    wanted = generated_logits(eager, batch, cache_implementation=cache)
+    forbid_dense_masks()
+    assert_close(generated_logits(ours, batch, cache_implementation=cache), wanted)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("padding", ["left", "right", "holes"])
+def test_padded_prefill_then_more(family, padding, forbid_dense_masks):
+    """After right padding, the new tokens leave a hole in the cache."""
+    batch, more = padded_batch(padding), torch.randint(2, 99, (3, 5))
+    real = torch.cat([batch["attention_mask"], torch.ones_like(more)], 1)
+    logits = []
+    for model in language_models(family):
+        first = model(**batch, use_cache=True)
+        second = model(more, attention_mask=real, cache=first.cache)
+        logits.append(torch.cat([first.logits, second.logits], 1)[real.bool()])
+        forbid_dense_masks()
+    assert_close(logits[1], logits[0])
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_a_users_4d_mask(family):
+    eager, ours = language_models(family)
+    tokens = torch.randint(2, 99, (2, 20))
+    keeps = (torch.rand(2, 1, 20, 20) < 0.5) | torch.eye(20, dtype=torch.bool)
+    additive = torch.where(keeps, 0, torch.finfo(torch.float32).min)
+    wanted = eager(tokens, attention_mask=additive).logits
+    assert_close(ours(tokens, attention_mask=additive).logits, wanted)
+    assert_close(ours(tokens, attention_mask=keeps).logits, wanted)
+
+
+def test_a_rule_that_is_no_band():
+    eager, ours = language_models("mistral")
+    positions = torch.cat([torch.arange(12), torch.arange(9)])[None]
+    inputs = {
+        "input_ids": torch.randint(2, 99, (1, 21)),
+        "position_ids": positions,
+        "use_cache": False,
+    }
+    assert_close(ours(**inputs).logits, eager(**inputs).logits)
+
+
+def test_a_model_that_attends_by_itself():
+    config = transformers.BloomConfig(vocab_size=99, hidden_size=32, n_layer=2, n_head=4)
+    eager, ours = pair_of(config)
+    batch = padded_batch("left")
+    assert_close(ours(**batch).logits, eager(**batch).logits)
+
+
+def test_an_encoder_with_a_window_both_ways(forbid_dense_masks):
+    config = transformers.ModernBertConfig(
+        vocab_size=99,
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=3,
+        num_attention_heads=2,
+        local_attention=WINDOW,
+        initializer_range=0.5,
+        pad_token_id=0,
+    )
+    eager, ours = pair_of(config, transformers.AutoModel)
+    batch = padded_batch("right", 30)
+    real = batch["attention_mask"].bool()
+    wanted = eager(**batch).last_hidden_state[real]
+    forbid_dense_masks()
+    assert_close(ours(**batch).last_hidden_state[real], wanted)
+
+
+@pytest.mark.parametrize("padding", ["none", "right"])
+@pytest.mark.parametrize("family", ["bart", "t5"])
+def test_cross_attention(family, padding):
+    sizes = {
+        "bart": {
+            "encoder_layers": 1,
+            "decoder_layers": 2,
+            "init_std": 0.3,
+            "forced_eos_token_id": None,
+        },
+        "t5": {"num_layers": 2, "d_ff": 32},
+    }
+    config = transformers.AutoConfig.for_model(
+        family,
+        vocab_size=99,
+        d_model=32,
+        decoder_start_token_id=1,
+        eos_token_id=None,
+        **sizes[family],
+    )
+    eager, ours = pair_of(config, transformers.AutoModelForSeq2SeqLM)
+    batch = padded_batch(padding)
+    assert_close(generated_logits(ours, batch), generated_logits(eager, batch))
+
+
+def test_training_is_refused():
+    _, ours = language_models("llama")
+    with torch.enable_grad(), pytest.raises(ValueError, match="requires a gradient"):
+        ours(torch.ones(1, 4, dtype=torch.long))
