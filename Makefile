@@ -6,6 +6,7 @@ CMAKE_FLAGS ?=
 BIN := .venv/bin
 C_FILES = $(shell find include src python tests bench examples -name '*.[ch]')
 
+MAKEFLAGS += --no-print-directory
 .PHONY: run build python test test-c test-python test-package sanitize lint format bench clean
 
 run: build/release/CMakeCache.txt

@@ -1,5 +1,7 @@
 #include "arguments.h"
 
+#include <string.h>
+
 static bool read_int(const char *name, PyObject *value, int64_t limit, int64_t *result) {
     int overflow;
     *result = PyLong_AsLongLongAndOverflow(value, &overflow);
@@ -20,19 +22,18 @@ static bool read_real(const char *name, PyObject *value, double *result) {
     return false;
 }
 
-static bool read_tensor(const field *f, PyObject *value, bandattn_tensor *tensor, loans *loans) {
-    loan *loan = &loans->each[loans->count++];
-    *loan = (struct loan){0};
-    return borrow(f->name, value, f->kind == OUTPUT, tensor, loan);
+static bool read_tensor(const field *f, PyObject *value, bandattn_tensor *tensor, loans *held) {
+    held->each[held->count] = (loan){0};
+    return borrow(f->name, value, f->kind == OUTPUT, tensor, &held->each[held->count++]);
 }
 
-static bool read_field(const field *f, PyObject *value, void *member, loans *loans) {
+static bool read_field(const field *f, PyObject *value, void *member, loans *held) {
     int64_t number;
     bandattn_per_seq *per_seq = member;
     bandattn_int *optional = f->kind == PER_SEQ ? &per_seq->all : member;
     switch (f->kind) {
     case INPUT:
-    case OUTPUT: return read_tensor(f, value, member, loans);
+    case OUTPUT: return read_tensor(f, value, member, held);
     case INT32:
         if (!read_int(f->name, value, INT32_MAX, &number)) return false;
         *(int32_t *)member = (int32_t)number;
@@ -44,13 +45,13 @@ static bool read_field(const field *f, PyObject *value, void *member, loans *loa
         return read_real(f->name, value, &((bandattn_real *)member)->value);
     default:
         if (f->kind == PER_SEQ && !PyLong_Check(value) && !PyFloat_Check(value))
-            return read_tensor(f, value, &per_seq->each, loans);
+            return read_tensor(f, value, &per_seq->each, held);
         optional->given = 1;
         return read_int(f->name, value, INT64_MAX, &optional->value);
     }
 }
 
-bool read_arguments(PyObject *dict, const field *fields, void *into, loans *loans) {
+bool read_arguments(PyObject *dict, const field *fields, void *into, loans *held) {
     PyObject *key, *value;
     for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value);) {
         const char *name = PyUnicode_AsUTF8AndSize(key, NULL);
@@ -62,14 +63,14 @@ bool read_arguments(PyObject *dict, const field *fields, void *into, loans *loan
             PyErr_Format(PyExc_TypeError, "got an unexpected keyword argument '%s'", name);
             return false;
         }
-        if (!read_field(f, value, (char *)into + f->offset, loans)) return false;
+        if (!read_field(f, value, (char *)into + f->offset, held)) return false;
     }
     return true;
 }
 
-PyObject *finish_call(loans *loans, bandattn_status status, const bandattn_error *error) {
-    while (loans && loans->count)
-        give_back(&loans->each[--loans->count]);
+PyObject *finish_call(loans *held, bandattn_status status, const bandattn_error *error) {
+    while (held && held->count)
+        give_back(&held->each[--held->count]);
     if (status != BANDATTN_OK)
         PyErr_SetString(status == BANDATTN_BAD_TYPE    ? PyExc_TypeError
                         : status == BANDATTN_NO_MEMORY ? PyExc_MemoryError

@@ -21,9 +21,9 @@ typedef struct loans {
 } loans;
 
 /* Returns false with an exception set. Either way, the caller ends with finish_call. */
-bool read_arguments(PyObject *dict, const field *fields, void *into, loans *loans);
+bool read_arguments(PyObject *dict, const field *fields, void *into, loans *held);
 
 /* Gives the loans back. Returns None, or raises for a failed status or a pending exception. */
-PyObject *finish_call(loans *loans, bandattn_status status, const bandattn_error *error);
+PyObject *finish_call(loans *held, bandattn_status status, const bandattn_error *error);
 
 #endif

@@ -39,16 +39,16 @@ static PyObject *run(PyObject *dict, const field *fields,
                      bandattn_status (*function)(const call *, bandattn_error *)) {
     call c = {.args = BANDATTN_ARGS_INIT, .band = BANDATTN_BAND_INIT};
     c.args.band = &c.band;
-    loans loans;
-    loans.count = 0;
+    loans held;
+    held.count = 0;
     bandattn_error error;
     bandattn_status status = BANDATTN_OK;
-    if (read_arguments(dict, fields, &c, &loans)) {
+    if (read_arguments(dict, fields, &c, &held)) {
         PyThreadState *state = PyEval_SaveThread();
         status = function(&c, &error);
         PyEval_RestoreThread(state);
     }
-    return finish_call(&loans, status, &error);
+    return finish_call(&held, status, &error);
 }
 
 /* Defines the Python function `name`, which evaluates `expression` without the GIL. */

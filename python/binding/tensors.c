@@ -12,20 +12,20 @@ static const DLPackExchangeAPI *exchange_api_of(PyObject *array) {
     return api && api->header.version.major == DLPACK_MAJOR_VERSION ? api : NULL;
 }
 
-static const DLManagedTensorVersioned *export_array(PyObject *array, loan *loan) {
+static const DLManagedTensorVersioned *export_array(PyObject *array, loan *held) {
     const DLPackExchangeAPI *api = exchange_api_of(array);
     if (api)
-        return api->managed_tensor_from_py_object_no_sync(array, &loan->managed) ? NULL
-                                                                                 : loan->managed;
+        return api->managed_tensor_from_py_object_no_sync(array, &held->managed) ? NULL
+                                                                                 : held->managed;
 
     static PyObject *no_arguments, *keywords;
     if (!no_arguments) no_arguments = PyTuple_New(0);
     if (!keywords) keywords = Py_BuildValue("{s(ii)}", "max_version", DLPACK_MAJOR_VERSION, 0);
     PyObject *method =
         no_arguments && keywords ? PyObject_GetAttrString(array, "__dlpack__") : NULL;
-    loan->capsule = method ? PyObject_Call(method, no_arguments, keywords) : NULL;
+    held->capsule = method ? PyObject_Call(method, no_arguments, keywords) : NULL;
     Py_XDECREF(method);
-    return loan->capsule ? PyCapsule_GetPointer(loan->capsule, "dltensor_versioned") : NULL;
+    return held->capsule ? PyCapsule_GetPointer(held->capsule, "dltensor_versioned") : NULL;
 }
 
 static int32_t dtype_of(DLDataType type) {
@@ -62,10 +62,10 @@ static bool refuse_dtype(const char *name, PyObject *array) {
     return false;
 }
 
-bool borrow(const char *name, PyObject *array, bool writes, bandattn_tensor *tensor, loan *loan) {
+bool borrow(const char *name, PyObject *array, bool writes, bandattn_tensor *tensor, loan *held) {
     const bool bf16 = PyTuple_Check(array);
     if (bf16 && !(array = PyTuple_GetItem(array, 0))) return false;
-    const DLManagedTensorVersioned *managed = export_array(array, loan);
+    const DLManagedTensorVersioned *managed = export_array(array, held);
     if (!managed) return refuse_export(name);
 
     const DLTensor *t = &managed->dl_tensor;
@@ -88,7 +88,7 @@ bool borrow(const char *name, PyObject *array, bool writes, bandattn_tensor *ten
     return true;
 }
 
-void give_back(loan *loan) {
-    Py_XDECREF(loan->capsule);
-    if (loan->managed && loan->managed->deleter) loan->managed->deleter(loan->managed);
+void give_back(loan *held) {
+    Py_XDECREF(held->capsule);
+    if (held->managed && held->managed->deleter) held->managed->deleter(held->managed);
 }

@@ -16,8 +16,8 @@ typedef struct loan {
 
 /* `array` has DLPack, or is a tuple of one uint16 array that holds bf16. Returns false with an
  * exception set. Either way, the caller gives the loan back. */
-bool borrow(const char *name, PyObject *array, bool writes, bandattn_tensor *tensor, loan *loan);
+bool borrow(const char *name, PyObject *array, bool writes, bandattn_tensor *tensor, loan *held);
 
-void give_back(loan *loan);
+void give_back(loan *held);
 
 #endif
