@@ -1,4 +1,4 @@
-"""Alternating runs. A shared machine drifts so much that only ratios within a round mean anything."""
+"""Alternating runs. A shared machine drifts, so only ratios within a round mean anything."""
 
 import time
 from collections.abc import Callable, Mapping

@@ -20,7 +20,7 @@ endfunction()
 function(bandattn_kernels target isa)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "VEC" "SOURCES;FLAGS")
   if(NOT arg_SOURCES)
-    set(arg_SOURCES prefill.c decode.c)
+    set(arg_SOURCES convert.c decode.c prefill.c)
   endif()
   list(TRANSFORM arg_SOURCES PREPEND cpu/kernels/)
   bandattn_objects(${target} ${arg_SOURCES})
@@ -29,9 +29,11 @@ function(bandattn_kernels target isa)
 endfunction()
 
 bandattn_objects(bandattn_common
-  api/attention.c api/check_args.c api/check_band.c api/context.c api/error.c api/key_ranges.c
-  api/overlap.c api/tensor.c
-  cpu/dispatch.c cpu/forward.c cpu/plan.c cpu/task.c
+  api/append.c api/attention.c api/check_args.c api/check_band.c api/check_form.c
+  api/check_number.c api/check_tokens.c api/context.c api/error.c api/key_ranges.c api/merge.c
+  api/overlap.c api/rotary.c api/tensor.c
+  cpu/append.c cpu/dispatch.c cpu/forward.c cpu/merge.c cpu/plan.c cpu/rotary.c cpu/sweep.c
+  cpu/task.c
   reference/reference.c
   runtime/isa.c runtime/threads.c)
 target_link_libraries(bandattn_common PRIVATE ${bandattn_links})

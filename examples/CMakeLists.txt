@@ -1,4 +1,4 @@
-foreach(name layer)
+foreach(name layer engine single_sequence)
   add_executable(example_${name} ${name}.c)
   target_link_libraries(example_${name} PRIVATE bandattn::bandattn m)
   add_test(NAME example_${name} COMMAND example_${name})

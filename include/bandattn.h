@@ -188,8 +188,8 @@ enum {
  * Slots that the first four rules hide from every query of their sequence may hold anything.
  *
  * If the position matters (a bound, a chunk or ALiBi is set), give `align` or `q_offset`, or the
- * call is refused. Only plain self-attention needs neither: Sq == Sk with no q_len, kv_len or
- * kv_origin. Positions lie within +-(2^31 - 1). */
+ * call is refused. Only plain self-attention needs neither: Sq == Sk with no q_len, kv_len,
+ * kv_origin or cu_seqlens_k. Positions lie within +-(2^31 - 1). */
 typedef struct bandattn_band {
     uint32_t struct_size;
     int32_t causal;             /* nonzero: right = 0 */
@@ -204,7 +204,7 @@ typedef struct bandattn_band {
     bandattn_per_seq kv_start;  /* left padding: 0 to kv_origin + Sk; default 0 */
     bandattn_per_seq kv_len;    /* 0 to kv_origin + Sk, which is the default */
     bandattn_per_seq kv_origin; /* >= 0: the position in slot 0; earlier keys are absent */
-    bandattn_tensor key_range;  /* (B, Sq, 2) index: lo and hi; lo >= hi sees nothing */
+    bandattn_tensor key_range;  /* (B, Sq, 2) or (T, 2) index; lo >= hi sees nothing */
 } bandattn_band;
 
 #define BANDATTN_BAND_INIT BANDATTN_INIT(bandattn_band)
@@ -283,7 +283,19 @@ BANDATTN_API bandattn_status bandattn_get_info(const bandattn_context *context, 
  *     out   = sum exp(score) * v / Z             lse = ln Z
  *
  * A row that sees no key gives 0, and an LSE of -inf or of its sink logit. Each tensor has its own
- * type. An output may not overlap an input or another output. */
+ * type. An output may not overlap an input or another output.
+ *
+ * The shapes below are dense. In the other forms, which combine freely, Sq and Sk are each
+ * sequence's own:
+ *
+ *     cu_seqlens_q   q (T, H, D), out (T, H, Dv), lse (H, T). Tokens past the last sequence see
+ *                    no key. k and v are packed alike, unless they have rank 4.
+ *     cu_seqlens_k   k (Tk, Hk, D), v (Tk, Hk, Dv).
+ *     block_table    k (pages, page size, Hk, D), and v alike. Slot s of sequence b lies in page
+ *                    block_table[b][s / page size], and Sk is what a row of the table maps.
+ *                    Entries for unused slots may hold anything. Needs kv_len.
+ *     ring           The key at position j lies in slot j mod Sk, and a call that sees a key
+ *                    before kv_len - Sk is refused. Needs kv_len, which may exceed Sk. */
 typedef struct bandattn_args {
     uint32_t struct_size;
     /* The type to which the operands of the two products may be rounded. By default that is the
@@ -300,8 +312,16 @@ typedef struct bandattn_args {
     bandattn_tensor sinks;        /* optional: (H) float logits, neither scaled nor capped */
     bandattn_tensor alibi_slopes; /* optional: (H) or (B, H) float */
     /* Optional: BOOL (true keeps) or float (added; -inf hides). It broadcasts from the right to
-     * (B, H, Sq, Sk), and its last axis counts slots. */
+     * (B, H, Sq, Sk). Its last axis counts j - kv_origin, and unless the keys are dense it may have
+     * any size that reaches kv_len. Not with cu_seqlens_q. */
     bandattn_tensor mask;
+    bandattn_tensor cu_seqlens_q; /* optional: (B + 1) index, rising from 0 to at most T */
+    bandattn_tensor cu_seqlens_k; /* optional: the same for Tk; not with block_table */
+    bandattn_tensor block_table;  /* optional: (B, pages of a sequence) index */
+    int32_t ring;
+    /* Nonzero: a token's row has the same bits in one prefill, in any chunking of it, and in
+     * decode. Steps of fewer than 16 rows on a KV head get slower. */
+    int32_t invariant;
     /* Optional scratch memory of any alignment, for one call at a time. With it, a call allocates
      * nothing. */
     void *workspace;
@@ -310,15 +330,21 @@ typedef struct bandattn_args {
 
 #define BANDATTN_ARGS_INIT BANDATTN_INIT(bandattn_args)
 
-/* Runs the tuned kernels. The result has the same bits for any thread count, batch or capacity. */
+/* Runs the tuned kernels. The result has the same bits for any thread count, batch, capacity,
+ * page size or ring. */
 BANDATTN_API bandattn_status bandattn_attention(const bandattn_context *context,
                                                 const bandattn_args *args, bandattn_error *error);
 
 /* The workspace that serves this call, and any call with the same heads, head sizes, types and
- * thread count whose B, Sq and Sk are no larger. It reads no tensor, so `data` may be NULL. */
+ * thread count whose B, Sq (or T) and Sk are no larger. It reads no tensor, so `data` may be NULL.
+ */
 BANDATTN_API bandattn_status bandattn_workspace_size(const bandattn_context *context,
                                                      const bandattn_args *args, uint64_t *size,
                                                      bandattn_error *error);
+
+/* Says whether bandattn_attention would take these arguments, the workspace's size aside. It reads
+ * neither k nor v, so an engine can ask before it writes to its cache. */
+BANDATTN_API bandattn_status bandattn_check(const bandattn_args *args, bandattn_error *error);
 
 /* The same call by the definition, in float64 on one thread: slow, and the standard of truth. */
 BANDATTN_API bandattn_status bandattn_reference(const bandattn_args *args, bandattn_error *error);
@@ -328,10 +354,73 @@ enum {
     BANDATTN_SCORES = 1         /* the final score, and -inf for a hidden key */
 };
 
-/* Writes the whole (B, H, Sq, Sk) float matrix, by the definition. Reads neither v, out nor lse. */
+/* Writes the whole (B, H, Sq, Sk) float matrix, by the definition. Reads neither v, out nor lse.
+ * The last axis is as for a mask. For packed queries the matrix is (H, T, Sk). */
 BANDATTN_API bandattn_status bandattn_weights(const bandattn_args *args, int32_t kind,
                                               const bandattn_tensor *weights,
                                               bandattn_error *error);
+
+/* ---- Joining partial results ------------------------------------------------------------- */
+
+/* Joins results for the same queries over disjoint keys. The parts are made without sinks, which
+ * join here. A part whose LSE is -inf counts for nothing, whatever its output holds. */
+typedef struct bandattn_merge_args {
+    uint32_t struct_size;
+    int32_t count;               /* >= 1 */
+    const bandattn_tensor *outs; /* `count` float tensors in the shape of `out` */
+    const bandattn_tensor *lses; /* `count` F32 tensors in the shape of `lse` */
+    bandattn_tensor out;         /* (B, Sq, H, Dv) or (T, H, Dv) float */
+    bandattn_tensor lse;         /* optional: (B, H, Sq) or (H, T) F32 */
+    bandattn_tensor sinks;       /* optional: (H) float */
+} bandattn_merge_args;
+
+#define BANDATTN_MERGE_ARGS_INIT BANDATTN_INIT(bandattn_merge_args)
+
+BANDATTN_API bandattn_status bandattn_merge(const bandattn_context *context,
+                                            const bandattn_merge_args *args, bandattn_error *error);
+
+/* ---- Writing to a cache ------------------------------------------------------------------ */
+
+/* Stores token i of each sequence at position at + i, in the cache's type. Position j lies in slot
+ * j, or with `ring` in slot j mod Sk. A write that does not fit is refused whole. Where a block
+ * table gives two tokens one slot, the later one stays. */
+typedef struct bandattn_append_args {
+    uint32_t struct_size;
+    int32_t ring;
+    bandattn_tensor k_cache;     /* (B, Sk, Hk, D) float, or (pages, page size, Hk, D) */
+    bandattn_tensor v_cache;     /* alike, with Dv; leave it and v out if V is a view of K */
+    bandattn_tensor k;           /* (B, S, Hk, D) float, or with cu_seqlens (T, Hk, D) */
+    bandattn_tensor v;           /* alike, with Dv */
+    bandattn_per_seq at;         /* required */
+    bandattn_tensor cu_seqlens;  /* optional: (B + 1) index */
+    bandattn_tensor block_table; /* optional: (B, pages of a sequence) index */
+} bandattn_append_args;
+
+#define BANDATTN_APPEND_ARGS_INIT BANDATTN_INIT(bandattn_append_args)
+
+BANDATTN_API bandattn_status bandattn_append(const bandattn_context *context,
+                                             const bandattn_append_args *args,
+                                             bandattn_error *error);
+
+/* Rotary embedding, in f32. Token i of each sequence takes row at + i of cos and sin, and each of
+ * its R pairs (a, b) becomes (a cos - b sin, a sin + b cos). Channels from 2R on, and packed tokens
+ * past the last sequence, are copied. */
+typedef struct bandattn_rotary_args {
+    uint32_t struct_size;
+    int32_t interleaved;        /* nonzero: pair m is channels 2m and 2m + 1; else m and m + R */
+    bandattn_tensor x;          /* (B, S, H, D) float, or with cu_seqlens (T, H, D) */
+    bandattn_tensor out;        /* alike; it may be x itself */
+    bandattn_tensor cos;        /* (positions, R) float, with 2R <= D */
+    bandattn_tensor sin;        /* alike */
+    bandattn_per_seq at;        /* required */
+    bandattn_tensor cu_seqlens; /* optional: (B + 1) index */
+} bandattn_rotary_args;
+
+#define BANDATTN_ROTARY_ARGS_INIT BANDATTN_INIT(bandattn_rotary_args)
+
+BANDATTN_API bandattn_status bandattn_rotary(const bandattn_context *context,
+                                             const bandattn_rotary_args *args,
+                                             bandattn_error *error);
 
 #ifdef __cplusplus
 }

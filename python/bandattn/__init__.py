@@ -1,7 +1,9 @@
 """Exact flash attention that never guesses a position."""
 
 from ._attention import attention, reference, weights
+from ._cache import append, rotary
 from ._core import version as __version__
+from ._merge import merge
 from ._ranges import KeyRanges, key_ranges
 from ._runtime import Info, info, set_num_threads
 
@@ -9,10 +11,13 @@ __all__ = [
     "Info",
     "KeyRanges",
     "__version__",
+    "append",
     "attention",
     "info",
     "key_ranges",
+    "merge",
     "reference",
+    "rotary",
     "set_num_threads",
     "weights",
 ]

@@ -52,13 +52,14 @@ def _compute_type(name: str, value: object) -> int:
 
 
 _CONVERSIONS: dict[str, Callable[[str, Any], object]] = {
-    "causal": _flag,
+    **dict.fromkeys(("causal", "ring", "invariant", "interleaved"), _flag),
     "align": _alignment,
     "compute": _compute_type,
     **dict.fromkeys(("left", "right", "sink_tokens", "scale", "softcap"), _number),
     **dict.fromkeys(("window", "chunk"), _count),
-    **dict.fromkeys(("q_offset", "q_len", "kv_start", "kv_len", "kv_origin"), _per_sequence),
-    **dict.fromkeys(("q", "k", "v", "out", "lse"), lend),
+    **dict.fromkeys(("q_offset", "q_len", "kv_start", "kv_len", "kv_origin", "at"), _per_sequence),
+    **dict.fromkeys(("q", "k", "v", "out", "lse", "k_cache", "v_cache", "x", "cos", "sin"), lend),
+    **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "block_table"), lend),
     **dict.fromkeys(("key_range", "sinks", "alibi_slopes", "mask"), lend),
 }
 

@@ -62,6 +62,11 @@ def empty(like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
     return like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
 
 
+def lse_shape(q: Any) -> tuple[int, ...]:
+    """(B, H, Sq) or (H, T), and something harmless for a rank that the library will refuse."""
+    return (*q.shape[:-3], *q.shape[-2:-1], *q.shape[-3:-2])
+
+
 def mark_written(value: object) -> None:
     """Lets autograd notice that a tensor which it saved has changed."""
     if is_tensor(value):

@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from typing import Any, Literal, Unpack, overload
 
+import numpy as np
+
 from . import _core
 from ._arguments import convert
-from ._arrays import empty, mark_written, require_array
+from ._arrays import empty, lse_shape, mark_written, require_array
 from ._types import Alignment, AnyArray, Array, DType, Options, PerSequence, Values
-
-
-def _rows_shape(q: Any) -> tuple[int, ...]:
-    """(B, H, Sq), and something harmless for a rank that the library will refuse."""
-    return (*q.shape[:-3], *q.shape[-2:-1], *q.shape[-3:-2])
 
 
 def _run(
@@ -21,7 +18,7 @@ def _run(
     for name in ("q", "k", "v") if given is None else ("q", "k", "v", "out"):
         require_array(name, arguments[name])
     out = empty(q, (*q.shape[:-1], *v.shape[-1:]), dtype) if given is None else given
-    lse = empty(q, _rows_shape(q), dtype or "float32") if arguments.pop("return_lse") else None
+    lse = empty(q, lse_shape(q), dtype or "float32") if arguments.pop("return_lse") else None
     arguments["out"], arguments["lse"] = out, lse
     function(convert(arguments))
     if given is not None:
@@ -82,7 +79,12 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Values | None = None,
     mask: Values | None = None,
+    cu_seqlens_q: Values | None = None,
+    cu_seqlens_k: Values | None = None,
+    block_table: Values | None = None,
+    ring: bool = False,
     compute: DType | None = None,
+    invariant: bool = False,
     return_lse: bool = False,
     out: Array | None = None,
 ) -> Array | tuple[Array, Array]:
@@ -114,7 +116,13 @@ def attention(
         softcap: Scores become `softcap * tanh(score / softcap)`, before the mask and ALiBi.
         alibi_slopes: (H) or (B, H): subtracts `slope * abs(p - j)`.
         mask: Bool (True keeps) or additive. It broadcasts to (B, H, Sq, Sk).
+        cu_seqlens_q: (B + 1) cumulative lengths. q is then packed, (T, H, D), and the LSE is
+            (H, T). k and v are packed alike, unless they have rank 4.
+        cu_seqlens_k: The same for packed k and v. It defaults to q's.
+        block_table: (B, pages of a sequence). k and v are then (pages, page size, Hk, D).
+        ring: The key at position j lies in slot `j % Sk`. This and `block_table` need `kv_len`.
         compute: A 16-bit type to which the operands of the two products may be rounded.
+        invariant: Give a token the same bits in one prefill, in any chunking and in decode.
         return_lse: Also return each row's log-sum-exp, (B, H, Sq) in float32.
         out: Where to write the result, in any float type.
 
@@ -166,11 +174,32 @@ def weights(q: Array, k: AnyArray, *, scores: bool = False, **options: Unpack[Op
     """The whole (B, H, Sq, Sk) matrix of probabilities, by the definition.
 
     It takes the options of `attention`. With `scores`, it gives the scores instead, and -inf for a
-    hidden key. The result is float32, or float64 if q is.
+    hidden key. The result is float32, or float64 if q is. Its last axis counts `j - kv_origin`,
+    and for packed queries it is (H, T, Sk).
     """
     require_array("q", q)
     require_array("k", k)
     dtype = "float64" if q.itemsize == 8 else "float32"
-    out: Array = empty(q, (*_rows_shape(q), *k.shape[-3:-2]), dtype)
-    _core.weights(convert({"q": q, "k": k, **options, "out": out, "kind": int(scores)}))
+    arguments = convert({"q": q, "k": k, **options, "kind": int(scores)})
+    out: Array = empty(q, (*lse_shape(q), _key_count(k, arguments)), dtype)
+    _core.weights({**arguments, "out": out})
     return out
+
+
+def _key_count(k: Any, arguments: dict[str, Any]) -> int:
+    """Sk, or where the keys are not dense, the most that a sequence has."""
+    starts = arguments.get("cu_seqlens_k", arguments.get("cu_seqlens_q"))
+    if "block_table" in arguments or arguments.get("ring"):
+        counts = np.subtract(
+            np.asarray(arguments.get("kv_len", 0)), np.asarray(arguments.get("kv_origin", 0))
+        )
+    elif k.ndim == 3 and starts is not None:
+        counts = np.diff(np.ravel(np.asarray(starts)))
+    else:
+        counts = np.array(k.shape[1:2])
+    return int(np.max(counts, initial=0))
+
+
+def check(q: Any, k: Any, v: Any, **options: Unpack[Options]) -> None:
+    """Raise whatever `attention` would, for front ends that must know before they write a cache."""
+    _run(_core.check, {"q": q, "k": k, "v": v, "return_lse": False, "out": None, **options}, None)

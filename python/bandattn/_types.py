@@ -42,4 +42,9 @@ class Options(BandOptions, total=False):
     softcap: float | None
     alibi_slopes: Values | None
     mask: Values | None
+    cu_seqlens_q: Values | None
+    cu_seqlens_k: Values | None
+    block_table: Values | None
+    ring: bool
     compute: DType | None
+    invariant: bool

@@ -1,22 +1,48 @@
-/* bandattn._core: each function takes one dict, and calls the C function of the same name. */
+/* bandattn._core: each function reads a dict of arguments, and calls the C function of the same
+ * name. */
 #include "arguments.h"
 
 #include <stddef.h>
 
-typedef struct call {
+/* A field whose key is the member's name. */
+#define FIELD(type, path, name, kind) \
+    { #name, kind, offsetof(type, path name) }
+
+/* Reads the dict into `call`, and runs the function on it without the GIL. */
+static PyObject *run(PyObject *dict, const field *fields, void *call,
+                     bandattn_status (*function)(const void *, bandattn_error *)) {
+    loans held;
+    held.count = 0;
+    bandattn_error error;
+    bandattn_status status = BANDATTN_OK;
+    if (read_arguments(dict, fields, call, &held)) {
+        PyThreadState *state = PyEval_SaveThread();
+        status = function(call, &error);
+        PyEval_RestoreThread(state);
+    }
+    return finish_call(&held, status, &error);
+}
+
+/* Defines call_NAME, which evaluates the expression on the call `c`. */
+#define CALL(name, type, expression)                                              \
+    static bandattn_status call_##name(const void *call, bandattn_error *error) { \
+        const type *c = call;                                                     \
+        return expression;                                                        \
+    }
+
+/* ---- Calls with a band ---- */
+
+typedef struct banded {
     bandattn_args args;
     bandattn_band band;
-    bandattn_tensor result; /* of weights and key_ranges */
+    bandattn_tensor out; /* of weights and key_ranges */
     int64_t kv_size;
     int32_t kind;
-} call;
+} banded;
 
-#define ARG(name, kind) \
-    { #name, kind, offsetof(call, args.name) }
-#define BAND(name, kind) \
-    { #name, kind, offsetof(call, band.name) }
-#define OWN(name, kind) \
-    { #name, kind, offsetof(call, name) }
+#define ARG(name, kind) FIELD(banded, args., name, kind)
+#define BAND(name, kind) FIELD(banded, band., name, kind)
+#define OWN(name, kind) FIELD(banded, , name, kind)
 
 #define BAND_FIELDS                                                                                \
     BAND(causal, INT32), BAND(window, INT64), BAND(left, OPTIONAL_INT), BAND(right, OPTIONAL_INT), \
@@ -26,45 +52,84 @@ typedef struct call {
 #define SCORE_FIELDS                                                                        \
     ARG(q, INPUT), ARG(k, INPUT), ARG(scale, OPTIONAL_REAL), ARG(softcap, REAL),            \
         ARG(sinks, INPUT), ARG(alibi_slopes, INPUT), ARG(mask, INPUT), ARG(compute, INT32), \
-        BAND_FIELDS
+        ARG(cu_seqlens_q, INPUT), ARG(cu_seqlens_k, INPUT), ARG(block_table, INPUT),        \
+        ARG(ring, INT32), ARG(invariant, INT32), BAND_FIELDS
 
 static const field attention_fields[] = {
     ARG(v, INPUT), ARG(out, OUTPUT), ARG(lse, OUTPUT), SCORE_FIELDS, {0}};
-static const field weights_fields[] = {
-    {"out", OUTPUT, offsetof(call, result)}, OWN(kind, INT32), SCORE_FIELDS, {0}};
-static const field key_ranges_fields[] = {
-    {"out", OUTPUT, offsetof(call, result)}, OWN(kv_size, INT64), BAND_FIELDS, {0}};
+static const field weights_fields[] = {OWN(out, OUTPUT), OWN(kind, INT32), SCORE_FIELDS, {0}};
+static const field key_ranges_fields[] = {OWN(out, OUTPUT), OWN(kv_size, INT64), BAND_FIELDS, {0}};
 
-static PyObject *run(PyObject *dict, const field *fields,
-                     bandattn_status (*function)(const call *, bandattn_error *)) {
-    call c = {.args = BANDATTN_ARGS_INIT, .band = BANDATTN_BAND_INIT};
-    c.args.band = &c.band;
-    loans held;
-    held.count = 0;
-    bandattn_error error;
-    bandattn_status status = BANDATTN_OK;
-    if (read_arguments(dict, fields, &c, &held)) {
-        PyThreadState *state = PyEval_SaveThread();
-        status = function(&c, &error);
-        PyEval_RestoreThread(state);
+#define BANDED(name, fields, expression)                                     \
+    CALL(name, banded, expression)                                           \
+    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *dict) {     \
+        banded c = {.args = BANDATTN_ARGS_INIT, .band = BANDATTN_BAND_INIT}; \
+        c.args.band = &c.band;                                               \
+        return run(dict, fields, &c, call_##name);                           \
     }
-    return finish_call(&held, status, &error);
+
+BANDED(attention, attention_fields, bandattn_attention(NULL, &c->args, error))
+BANDED(check, attention_fields, bandattn_check(&c->args, error))
+BANDED(reference, attention_fields, bandattn_reference(&c->args, error))
+BANDED(weights, weights_fields, bandattn_weights(&c->args, c->kind, &c->out, error))
+BANDED(key_ranges, key_ranges_fields, bandattn_key_ranges(&c->band, c->kv_size, &c->out, error))
+
+/* ---- Calls that work row by row ---- */
+
+CALL(append, bandattn_append_args, bandattn_append(NULL, c, error))
+CALL(rotary, bandattn_rotary_args, bandattn_rotary(NULL, c, error))
+CALL(merge, bandattn_merge_args, bandattn_merge(NULL, c, error))
+
+static PyObject *append(PyObject *Py_UNUSED(module), PyObject *dict) {
+#define APPEND(name, kind) FIELD(bandattn_append_args, , name, kind)
+    static const field fields[] = {
+        APPEND(k_cache, OUTPUT),    APPEND(v_cache, OUTPUT), APPEND(k, INPUT),
+        APPEND(v, INPUT),           APPEND(at, PER_SEQ),     APPEND(cu_seqlens, INPUT),
+        APPEND(block_table, INPUT), APPEND(ring, INT32),     {0}};
+    bandattn_append_args args = BANDATTN_APPEND_ARGS_INIT;
+    return run(dict, fields, &args, call_append);
 }
 
-/* Defines the Python function `name`, which evaluates `expression` without the GIL. */
-#define FUNCTION(name, fields, expression)                                     \
-    static bandattn_status call_##name(const call *c, bandattn_error *error) { \
-        return expression;                                                     \
-    }                                                                          \
-    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *dict) {       \
-        return run(dict, fields, call_##name);                                 \
-    }
+static PyObject *rotary(PyObject *Py_UNUSED(module), PyObject *dict) {
+#define ROTARY(name, kind) FIELD(bandattn_rotary_args, , name, kind)
+    static const field fields[] = {ROTARY(x, INPUT),           ROTARY(out, OUTPUT),
+                                   ROTARY(cos, INPUT),         ROTARY(sin, INPUT),
+                                   ROTARY(at, PER_SEQ),        ROTARY(cu_seqlens, INPUT),
+                                   ROTARY(interleaved, INT32), {0}};
+    bandattn_rotary_args args = BANDATTN_ROTARY_ARGS_INIT;
+    return run(dict, fields, &args, call_rotary);
+}
 
-FUNCTION(attention, attention_fields, bandattn_attention(NULL, &c->args, error))
-FUNCTION(reference, attention_fields, bandattn_reference(&c->args, error))
-FUNCTION(weights, weights_fields, bandattn_weights(&c->args, c->kind, &c->result, error))
-FUNCTION(key_ranges, key_ranges_fields,
-         bandattn_key_ranges(&c->band, c->kv_size, &c->result, error))
+/* Takes a tuple of all the outs and then as many lses, and a dict of the rest. */
+static PyObject *merge(PyObject *Py_UNUSED(module), PyObject *arguments) {
+#define MERGE(name, kind) FIELD(bandattn_merge_args, , name, kind)
+    static const field fields[] = {
+        MERGE(out, OUTPUT), MERGE(lse, OUTPUT), MERGE(sinks, INPUT), {0}};
+    PyObject *parts, *dict;
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyTuple_Type, &parts, &PyDict_Type, &dict))
+        return NULL;
+    const Py_ssize_t count = PyTuple_Size(parts) / 2;
+    bandattn_tensor *tensors = PyMem_Calloc((size_t)count, 2 * sizeof *tensors);
+    loan *held = PyMem_Calloc((size_t)count, 2 * sizeof *held);
+    bool lent = (tensors && held) || PyErr_NoMemory();
+    for (Py_ssize_t n = 0; lent && n < 2 * count; n++)
+        lent = borrow(n < count ? "outs" : "lses", PyTuple_GetItem(parts, n), false, &tensors[n],
+                      &held[n]);
+
+    PyObject *result = NULL;
+    if (lent) {
+        bandattn_merge_args args = {sizeof args, (int32_t)count, .outs = tensors,
+                                    .lses = tensors + count};
+        result = run(dict, fields, &args, call_merge);
+    }
+    for (Py_ssize_t n = 0; held && n < 2 * count; n++)
+        give_back(&held[n]);
+    PyMem_Free(held);
+    PyMem_Free(tensors);
+    return result;
+}
+
+/* ---- The default context ---- */
 
 static PyObject *set_num_threads(PyObject *Py_UNUSED(module), PyObject *arguments) {
     int count;
@@ -84,6 +149,10 @@ static PyObject *info(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments
 PyMODINIT_FUNC PyInit__core(void);
 PyMODINIT_FUNC PyInit__core(void) {
     static PyMethodDef methods[] = {{"attention", attention, METH_O, NULL},
+                                    {"check", check, METH_O, NULL},
+                                    {"append", append, METH_O, NULL},
+                                    {"rotary", rotary, METH_O, NULL},
+                                    {"merge", merge, METH_VARARGS, NULL},
                                     {"reference", reference, METH_O, NULL},
                                     {"weights", weights, METH_O, NULL},
                                     {"key_ranges", key_ranges, METH_O, NULL},

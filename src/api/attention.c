@@ -50,13 +50,18 @@ bandattn_status bandattn_attention(const bandattn_context *context, const bandat
     return status;
 }
 
+bandattn_status bandattn_check(const bandattn_args *args, bandattn_error *error) {
+    ba_call call;
+    BA_TRY(ba_check_sizes(args, BA_FOR_KERNELS, &call, error));
+    return ba_check_contents(&call, error);
+}
+
 bandattn_status bandattn_reference(const bandattn_args *args, bandattn_error *error) {
     ba_call call;
     BA_TRY(ba_check_sizes(args, BA_FOR_REFERENCE, &call, error));
     BA_TRY(ba_check_contents(&call, error));
     if (ba_reference_attention(&call.problem)) return BANDATTN_OK;
-    return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a row of " I64 " scores",
-                   call.problem.kv_size);
+    return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a row of scores");
 }
 
 bandattn_status bandattn_weights(const bandattn_args *args, int32_t kind,
@@ -69,7 +74,7 @@ bandattn_status bandattn_weights(const bandattn_args *args, int32_t kind,
     if (!weights) return BA_BAD_VALUE("weights is NULL: it is required");
     call.args.out = *weights;
     BA_TRY(ba_check_contents(&call, error));
-    if (ba_reference_weights(&call.problem, kind, &call.problem.out)) return BANDATTN_OK;
-    return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a row of " I64 " scores",
-                   call.problem.kv_size);
+    if (ba_reference_weights(&call.problem, kind, weights->shape[weights->rank - 1]))
+        return BANDATTN_OK;
+    return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a row of scores");
 }

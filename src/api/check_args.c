@@ -3,51 +3,104 @@
 #include <float.h>
 
 #include "api/check_band.h"
+#include "api/check_form.h"
+#include "api/check_number.h"
 #include "api/growable.h"
-#include "api/tensor.h"
 
 static int float_types(const ba_call *call) {
     return call->purpose == BA_FOR_KERNELS ? BA_FLOATS : BA_FLOATS | BA_F64;
 }
 
+static bool packed_queries(const bandattn_args *a) { return ba_given(&a->cu_seqlens_q); }
+
+/* Packed queries may also read a dense cache, which then shows by its rank. */
+static bool packed_keys(const bandattn_args *a) {
+    return ba_given(&a->cu_seqlens_k) ||
+           (packed_queries(a) && !ba_given(&a->block_table) && a->k.rank != 4);
+}
+
+static ba_role query_role(const ba_call *call, ba_role dense, const char *packed_axes) {
+    return packed_queries(&call->args) ? ba_packed_role(dense, packed_axes) : dense;
+}
+
 static ba_role q_role(const ba_call *call) {
-    return (ba_role){"q",  "(B, Sq, H, D)", float_types(call), 4, {BA_ANY, BA_ANY, BA_ANY, BA_ANY},
-                     false};
+    return query_role(
+        call, BA_ROLE("q", "(B, Sq, H, D)", float_types(call), BA_ANY, BA_ANY, BA_ANY, BA_ANY),
+        "(T, H, D) with cu_seqlens_q");
 }
 
 static ba_role k_role(const ba_call *call) {
     const ba_problem *p = &call->problem;
-    return (ba_role){
-        "k", "(B, Sk, Hk, D)", float_types(call), 4, {p->batch, BA_ANY, BA_ANY, p->dim}, false};
+    if (ba_given(&call->args.block_table))
+        return BA_ROLE("k", "(pages, page size, Hk, D)", float_types(call), BA_ANY, BA_ANY, BA_ANY,
+                       p->dim);
+    const ba_role dense =
+        BA_ROLE("k", "(B, Sk, Hk, D)", float_types(call), p->batch, BA_ANY, BA_ANY, p->dim);
+    return packed_keys(&call->args) ? ba_packed_role(dense, "(Tk, Hk, D)") : dense;
 }
 
 static ba_role v_role(const ba_call *call) {
-    const ba_problem *p = &call->problem;
-    return (ba_role){
-        "v",  "(B, Sk, Hk, Dv)", float_types(call), 4, {p->batch, p->kv_size, p->kv_heads, BA_ANY},
-        false};
+    ba_role role = k_role(call);
+    role.name = "v";
+    role.axes = "k's shape with any last axis";
+    memcpy(role.shape, call->args.k.shape, sizeof role.shape);
+    role.shape[role.rank - 1] = BA_ANY;
+    return role;
+}
+
+/* The last axis of a mask or of the weights. Where slots are not laid out in a row for each
+ * sequence, any size that covers the keys will do. */
+static int64_t key_axis(const ba_call *call) {
+    const bandattn_args *a = &call->args;
+    return ba_given(&a->block_table) || a->ring || packed_keys(a) ? BA_ANY
+                                                                  : call->problem.cache.slots.size;
 }
 
 static ba_role out_role(const ba_call *call) {
     const ba_problem *p = &call->problem;
+    const int64_t tokens = p->queries.size;
+    const int types = float_types(call);
     if (call->purpose == BA_FOR_WEIGHTS)
-        return (ba_role){"weights",
-                         "(B, H, Sq, Sk)",
-                         float_types(call),
-                         4,
-                         {p->batch, p->heads, p->q_size, p->kv_size},
-                         false};
-    return (ba_role){
-        "out", "(B, Sq, H, Dv)", float_types(call), 4, {p->batch, p->q_size, p->heads, p->v_dim},
-        false};
+        return query_role(
+            call,
+            BA_ROLE("weights", "(B, H, Sq, Sk)", types, p->batch, p->heads, tokens, key_axis(call)),
+            "(H, T, Sk)");
+    return query_role(call,
+                      BA_ROLE("out", "(B, Sq, H, Dv)", types, p->batch, tokens, p->heads, p->v_dim),
+                      "(T, H, Dv)");
 }
 
-static bandattn_status check_head_size(const char *name, const bandattn_tensor *t, int32_t *dim,
-                                       bandattn_error *error) {
-    const int64_t size = t->shape[t->rank - 1];
-    if (size < 1 || size > BA_MAX_DIM)
-        return BA_BAD_VALUE("%s has head size " I64 ": it must be 1 to %d", name, size, BA_MAX_DIM);
-    *dim = (int32_t)size;
+static bandattn_status size_queries(ba_call *call, bandattn_error *error) {
+    const bandattn_args *a = &call->args;
+    ba_problem *p = &call->problem;
+    const ba_role q = q_role(call);
+    BA_TRY(ba_check_shape(&a->q, &q, error));
+    BA_TRY(ba_check_head_size("q", &a->q, &p->dim, error));
+    p->queries.size = a->q.shape[q.rank - 3];
+    p->heads = a->q.shape[q.rank - 2];
+    p->batch = q.packed ? BA_ANY : a->q.shape[0];
+    return q.packed ? ba_count_sequences("cu_seqlens_q", &a->cu_seqlens_q, &p->batch, error)
+                    : BANDATTN_OK;
+}
+
+static bandattn_status size_keys(ba_call *call, bandattn_error *error) {
+    const bandattn_args *a = &call->args;
+    ba_problem *p = &call->problem;
+    if (ba_given(&a->cu_seqlens_k) && ba_given(&a->block_table))
+        return BA_BAD_VALUE("cu_seqlens_k and block_table are both set: a paged cache takes its "
+                            "lengths from kv_len");
+    if (ba_given(&a->cu_seqlens_k))
+        BA_TRY(ba_count_sequences("cu_seqlens_k", &a->cu_seqlens_k, &p->batch, error));
+    const ba_role k = k_role(call);
+    BA_TRY(ba_check_shape(&a->k, &k, error));
+    BA_TRY(ba_size_cache("k", &a->k, &a->block_table, p->batch, &p->cache, error));
+    p->cache.ring = a->ring;
+    p->kv_heads = a->k.shape[k.rank - 2];
+    if (p->kv_heads < 1 || p->heads < 1 || p->heads % p->kv_heads)
+        return BA_BAD_VALUE("q has " I64 " heads and k has " I64 ": H must be a positive multiple "
+                            "of Hk, and heads are the last axis but one",
+                            p->heads, p->kv_heads);
+    p->group = p->heads / p->kv_heads;
     return BANDATTN_OK;
 }
 
@@ -59,30 +112,14 @@ bandattn_status ba_check_sizes(const bandattn_args *args, ba_purpose purpose, ba
     *p = (ba_problem){0};
     BA_TRY(ba_read_struct("args", args, BA_SIZE_THROUGH(bandattn_args, workspace_size), a,
                           sizeof *a, error));
-
-    const ba_role q = q_role(call);
-    BA_TRY(ba_check_shape(&a->q, &q, error));
-    BA_TRY(check_head_size("q", &a->q, &p->dim, error));
-    p->batch = a->q.shape[0];
-    p->q_size = a->q.shape[1];
-    p->heads = a->q.shape[2];
-
-    const ba_role k = k_role(call);
-    BA_TRY(ba_check_shape(&a->k, &k, error));
-    p->kv_size = a->k.shape[1];
-    p->kv_heads = a->k.shape[2];
-    if (p->kv_heads < 1 || p->heads < 1 || p->heads % p->kv_heads)
-        return BA_BAD_VALUE("q has " I64 " heads and k has " I64 ": H must be a positive multiple "
-                            "of Hk, and heads are the last axis but one",
-                            p->heads, p->kv_heads);
-    p->group = p->heads / p->kv_heads;
-
+    BA_TRY(size_queries(call, error));
+    BA_TRY(size_keys(call, error));
     if (purpose == BA_FOR_WEIGHTS) {
         a->v = a->lse = (bandattn_tensor){0};
     } else {
         const ba_role v = v_role(call);
         BA_TRY(ba_check_shape(&a->v, &v, error));
-        BA_TRY(check_head_size("v", &a->v, &p->v_dim, error));
+        BA_TRY(ba_check_head_size("v", &a->v, &p->v_dim, error));
     }
 
     if (a->compute < 0 || a->compute > BANDATTN_BF16)
@@ -90,6 +127,7 @@ bandattn_status ba_check_sizes(const bandattn_args *args, ba_purpose purpose, ba
                        a->compute);
     const bool one_type = a->q.dtype == a->k.dtype && a->q.dtype == a->v.dtype;
     p->compute = a->compute ? a->compute : one_type ? a->q.dtype : BANDATTN_F32;
+    p->invariant = a->invariant;
     return BANDATTN_OK;
 }
 
@@ -101,21 +139,36 @@ static bandattn_status check_tensors(ba_call *call, bandattn_error *error) {
     BA_TRY(ba_check_tensor(&a->k, &k, &p->k, error));
     BA_TRY(ba_check_optional(&a->v, &v, &p->v, error));
     BA_TRY(ba_check_tensor(&a->out, &out, &p->out, error));
+    if (q.packed && ba_given(&a->mask))
+        return BA_BAD_VALUE("mask and cu_seqlens_q are both set: a dense mask needs dense queries; "
+                            "key_range works with packed ones");
 
     const int floats = float_types(call);
-    const ba_role lse = {
-        "lse", "(B, H, Sq)", floats & (BA_F32 | BA_F64), 3, {p->batch, p->heads, p->q_size}, false};
-    const ba_role mask = {
-        "mask", "(B, H, Sq, Sk)", floats | BA_BOOL, 4, {p->batch, p->heads, p->q_size, p->kv_size},
-        true};
-    /* These two are read one number at a time, so any float will do. */
-    const ba_role sinks = {"sinks", "(H)", BA_FLOATS | BA_F64, 1, {p->heads}, false};
-    const ba_role slopes = {"alibi_slopes",       "(B, H)", BA_FLOATS | BA_F64, 2,
-                            {p->batch, p->heads}, true};
+    const int64_t tokens = p->queries.size;
+    const ba_role lse = query_role(
+        call, BA_ROLE("lse", "(B, H, Sq)", floats & (BA_F32 | BA_F64), p->batch, p->heads, tokens),
+        "(H, T)");
+    ba_role mask = BA_ROLE("mask", "(B, H, Sq, Sk)", floats | BA_BOOL, p->batch, p->heads, tokens,
+                           key_axis(call));
+    ba_role slopes = BA_ROLE("alibi_slopes", "(B, H)", BA_FLOATS | BA_F64, p->batch, p->heads);
+    mask.broadcasts = slopes.broadcasts = true;
     BA_TRY(ba_check_optional(&a->lse, &lse, &p->lse, error));
     BA_TRY(ba_check_optional(&a->mask, &mask, &p->mask, error));
-    BA_TRY(ba_check_optional(&a->sinks, &sinks, &p->sinks, error));
-    return ba_check_optional(&a->alibi_slopes, &slopes, &p->slopes, error);
+    BA_TRY(ba_check_optional(&a->alibi_slopes, &slopes, &p->slopes, error));
+    return ba_check_sinks(&a->sinks, p->heads, &p->sinks, error);
+}
+
+static bandattn_status check_forms(const bandattn_args *a, ba_problem *p, bandattn_error *error) {
+    BA_TRY(ba_check_starts("cu_seqlens_q", &a->cu_seqlens_q, &p->queries, error));
+    BA_TRY(ba_check_table(&a->block_table, &p->cache, error));
+    if (ba_given(&a->cu_seqlens_k))
+        return ba_check_starts("cu_seqlens_k", &a->cu_seqlens_k, &p->cache.slots, error);
+    if (!packed_keys(a)) return BANDATTN_OK;
+    if (p->cache.slots.size != p->queries.size)
+        return BA_BAD_VALUE("k has " I64 " packed tokens and q has " I64 ": give cu_seqlens_k",
+                            p->cache.slots.size, p->queries.size);
+    p->cache.slots = p->queries;
+    return BANDATTN_OK;
 }
 
 static bool fits_f32(double x) { return fabs(x) <= FLT_MAX; }
@@ -130,10 +183,6 @@ static bandattn_status check_numbers(const bandattn_args *a, ba_problem *p, band
     p->scale = a->scale.given ? a->scale.value : 1 / sqrt(p->dim);
     p->softcap = a->softcap;
 
-    for (int64_t h = 0; p->sinks.dtype && h < p->heads; h++)
-        if (!(ba_sink_logit(p, h) < INFINITY))
-            return BA_BAD_VALUE("sinks[" I64 "] is %g: a sink logit must be finite or -inf", h,
-                                ba_sink_logit(p, h));
     for (int64_t i = 0; p->slopes.dtype && i < p->batch * p->heads; i++) {
         const double slope = ba_real_at(&p->slopes, i / p->heads, i % p->heads);
         if (!fits_f32(slope))
@@ -143,16 +192,65 @@ static bandattn_status check_numbers(const bandattn_args *a, ba_problem *p, band
     return BANDATTN_OK;
 }
 
+/* Requires that a ring still holds each key that a query of the sequence sees. */
+static bandattn_status check_ring(const ba_problem *p, const ba_sequence *seq, int part,
+                                  bandattn_error *error) {
+    const int64_t oldest = ba_oldest_key(&p->cache, seq);
+    if (ba_band_hull(&p->band, seq, part, 0, seq->q_len - 1).lo >= oldest) return BANDATTN_OK;
+    for (int64_t i = 0; i < seq->q_len; i++) {
+        const ba_range keys = ba_band_keys(&p->band, seq, part, i);
+        if (ba_range_size(keys) && keys.lo < oldest)
+            return BA_BAD_VALUE("the ring is too small: query " I64 " of sequence " I64
+                                " sees position " I64 ", but " I64 " slots hold only " I64
+                                " to " I64 ". A window of W keys "
+                                "and n new tokens need W + n - 1 slots",
+                                i, seq->index, keys.lo, seq->kv_size, oldest, seq->kv_len - 1);
+    }
+    return BANDATTN_OK;
+}
+
+static bandattn_status check_covers(const char *name, int64_t size, const ba_sequence *seq,
+                                    bandattn_error *error) {
+    if (size >= seq->kv_len - seq->kv_origin) return BANDATTN_OK;
+    return BA_BAD_VALUE("%s has " I64 " keys on its last axis: sequence " I64
+                        " needs kv_len - kv_origin = " I64,
+                        name, size, seq->index, seq->kv_len - seq->kv_origin);
+}
+
+/* Requires that every key in use can be found. */
+static bandattn_status check_keys(const ba_call *call, bandattn_error *error) {
+    const ba_problem *p = &call->problem;
+    const bandattn_tensor *mask = &call->args.mask, *out = &call->args.out;
+    for (int64_t b = 0; b < p->batch; b++) {
+        const ba_sequence seq = ba_sequence_at(p, b);
+        if (mask->rank && mask->shape[mask->rank - 1] != 1)
+            BA_TRY(check_covers("mask", mask->shape[mask->rank - 1], &seq, error));
+        if (call->purpose == BA_FOR_WEIGHTS)
+            BA_TRY(check_covers("weights", out->shape[out->rank - 1], &seq, error));
+        for (int part = 0; seq.q_len && part < BA_PARTS; part++) {
+            ba_range keys = ba_band_hull(&p->band, &seq, part, 0, seq.q_len - 1);
+            if (p->cache.ring && ba_range_size(keys)) BA_TRY(check_ring(p, &seq, part, error));
+            keys.lo = ba_max(keys.lo, ba_oldest_key(&p->cache, &seq));
+            BA_TRY(ba_check_pages(&p->cache, &seq, keys, error));
+        }
+    }
+    return BANDATTN_OK;
+}
+
 bandattn_status ba_check_contents(ba_call *call, bandattn_error *error) {
     const bandattn_args *a = &call->args;
     bandattn_band band;
     BA_TRY(check_tensors(call, error));
+    BA_TRY(check_forms(a, &call->problem, error));
     BA_TRY(check_numbers(a, &call->problem, error));
-    BA_TRY(ba_check_band(a->band, &band, &call->problem, error));
+    const bool same_tokens = !ba_given(&a->cu_seqlens_k) && packed_queries(a) == packed_keys(a) &&
+                             call->problem.queries.size == call->problem.cache.slots.size;
+    BA_TRY(ba_check_band(a->band, same_tokens, &band, &call->problem, error));
+    if (key_axis(call) == BA_ANY) BA_TRY(check_keys(call, error));
 
     if (!a->workspace && a->workspace_size)
-        return BA_BAD_VALUE("workspace is NULL but workspace_size is %" PRIu64 ": give both or "
-                            "neither",
+        return BA_BAD_VALUE("workspace is NULL but workspace_size is %" PRIu64
+                            ": give both or neither",
                             a->workspace_size);
     const int64_t bytes = (int64_t)(a->workspace_size < 1ULL << 60 ? a->workspace_size : 0);
     const bandattn_tensor workspace = bandattn_tensor1(a->workspace, BANDATTN_BOOL, bytes);
@@ -166,6 +264,9 @@ bandattn_status ba_check_contents(ba_call *call, bandattn_error *error) {
         {"mask", &a->mask},
         {"sinks", &a->sinks},
         {"alibi_slopes", &a->alibi_slopes},
+        {"cu_seqlens_q", &a->cu_seqlens_q},
+        {"cu_seqlens_k", &a->cu_seqlens_k},
+        {"block_table", &a->block_table},
         BA_BAND_TENSORS(band),
     };
     return ba_check_overlap(tensors, 3, sizeof tensors / sizeof *tensors, error);

@@ -13,8 +13,9 @@
     }
 
 /* Reads `given`, which may be NULL, into `band`, checks it, and sets the band and the sequences
- * of `p`, whose sizes and slopes are already there. */
-bandattn_status ba_check_band(const bandattn_band *given, bandattn_band *band, ba_problem *p,
-                              bandattn_error *error);
+ * of `p`, whose sizes, forms and slopes are already there. `same_tokens` says that q and k have one
+ * layout of tokens, as in self-attention. */
+bandattn_status ba_check_band(const bandattn_band *given, bool same_tokens, bandattn_band *band,
+                              ba_problem *p, bandattn_error *error);
 
 #endif

@@ -6,6 +6,7 @@
 #include "core/base.h"
 
 #define I64 "%" PRId64
+#define BA_POSITION_LIMIT "since positions end at 2^31 - 1"
 
 __attribute__((format(printf, 2, 3), cold)) void ba_describe(bandattn_error *error,
                                                              const char *format, ...);

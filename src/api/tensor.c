@@ -35,7 +35,7 @@ bandattn_status ba_check_shape(const bandattn_tensor *t, const ba_role *role,
                                bandattn_error *error) {
     const char *name = role->name;
     if (!ba_given(t))
-        return BA_BAD_VALUE("%s is not given: it must be a %s tensor", name, role->axes);
+        return BA_BAD_VALUE("%s is not given: it must be a tensor, %s", name, role->axes);
     if (t->dtype < 1 || t->dtype >= DTYPE_COUNT)
         return BA_FAIL(BANDATTN_BAD_TYPE, "%s has the unknown type %d: it must be %s", name,
                        t->dtype, types_text(role->types).chars);
@@ -78,7 +78,7 @@ bandattn_status ba_check_tensor(const bandattn_tensor *t, const ba_role *role, b
         if (fabs((double)t->stride[axis]) * (double)t->shape[axis] * size > 0x1p60)
             return BA_BAD_VALUE("%s has stride " I64 " on axis %d: it must span under 2^60 bytes",
                                 role->name, t->stride[axis], axis);
-        view->stride[role->rank - t->rank + axis] = t->stride[axis] * size;
+        view->stride[role->packed + role->rank - t->rank + axis] = t->stride[axis] * size;
     }
     return BANDATTN_OK;
 }

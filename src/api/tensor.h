@@ -25,7 +25,15 @@ typedef struct ba_role {
     int rank;
     int64_t shape[4];
     bool broadcasts; /* leading axes may be missing, and any axis may have size 1 */
+    bool packed;     /* it lacks the batch axis, which its view has with stride 0 */
 } ba_role;
+
+#define BA_ROLE(its_name, its_axes, its_types, ...)                        \
+    ((ba_role){.name = (its_name),                                         \
+               .axes = (its_axes),                                         \
+               .types = (its_types),                                       \
+               .rank = sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), \
+               .shape = {__VA_ARGS__}})
 
 static inline bool ba_given(const bandattn_tensor *t) { return t->data || t->dtype || t->rank; }
 

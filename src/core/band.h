@@ -17,6 +17,8 @@ typedef struct ba_band {
 /* One sequence, with every default and the alignment resolved. */
 typedef struct ba_sequence {
     int64_t index;
+    int64_t q_first, q_size;   /* its entries on the token axis of q */
+    int64_t kv_first, kv_size; /* its slots */
     int64_t q_offset, q_len;
     int64_t kv_start, kv_len, kv_origin;
 } ba_sequence;
@@ -61,8 +63,8 @@ BA_INLINE ba_range ba_band_keys(const ba_band *band, const ba_sequence *seq, int
     const ba_range keys = ba_band_hull(band, seq, part, i, i);
     if (!band->key_range.dtype) return keys;
     const ba_range own = {
-        ba_min(ba_index_at(&band->key_range, seq->index, i, 0), BA_UNBOUNDED),
-        ba_max(ba_index_at(&band->key_range, seq->index, i, 1), -BA_UNBOUNDED),
+        ba_min(ba_index_at(&band->key_range, seq->index, seq->q_first + i, 0), BA_UNBOUNDED),
+        ba_max(ba_index_at(&band->key_range, seq->index, seq->q_first + i, 1), -BA_UNBOUNDED),
     };
     return ba_intersect(keys, own);
 }

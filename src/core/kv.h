@@ -1,21 +1,63 @@
-/* Where keys and values are stored. */
+/* Where tokens, keys and values are stored: dense, packed, in pages or in a ring. */
 #ifndef BA_CORE_KV_H
 #define BA_CORE_KV_H
 
-#include "core/problem.h"
+#include "core/band.h"
 
-/* Head 0 of the key or value at position j, in `cache`, which is the problem's k or v. */
-BA_INLINE char *ba_kv_at(const ba_view *cache, const ba_sequence *seq, int64_t j) {
-    return ba_at(cache, seq->index, j - seq->kv_origin, 0, 0);
+/* The token axis of a tensor. A packed tensor's view has a batch stride of 0. */
+typedef struct ba_tokens {
+    int64_t size;   /* of one sequence, or if packed of all */
+    ba_view starts; /* (B + 1), if packed */
+} ba_tokens;
+
+/* The entries of the axis that sequence b owns. */
+BA_INLINE ba_range ba_tokens_of(const ba_tokens *tokens, int64_t b) {
+    ba_range own = {0, tokens->size};
+    if (tokens->starts.dtype) {
+        own.lo = ba_index_at(&tokens->starts, b, 0, 0);
+        own.hi = ba_index_at(&tokens->starts, b + 1, 0, 0);
+    }
+    return own;
 }
 
-/* The same for `count` positions from j on. */
-BA_INLINE void ba_kv_rows(const ba_view *cache, const ba_sequence *seq, int64_t j, int count,
-                          char **rows) {
-    char *first = ba_kv_at(cache, seq, j);
-    const int64_t step = cache->stride[1];
-    for (int i = 0; i < count; i++)
-        rows[i] = first + i * step;
+typedef struct ba_cache {
+    ba_tokens slots; /* if paged, as many as a row of the table maps */
+    ba_view table;   /* (B, pages of a sequence), if paged */
+    int64_t pages, page_size;
+    bool ring;
+} ba_cache;
+
+BA_INLINE int64_t ba_slot_of(const ba_cache *cache, const ba_sequence *seq, int64_t j) {
+    return cache->ring ? j % seq->kv_size : j - seq->kv_origin;
+}
+
+/* The first position whose key is still there. */
+BA_INLINE int64_t ba_oldest_key(const ba_cache *cache, const ba_sequence *seq) {
+    return cache->ring ? ba_max(seq->kv_origin, seq->kv_len - seq->kv_size) : seq->kv_origin;
+}
+
+/* Head 0 of the keys or values at `count` positions from j on, in k or v. */
+BA_INLINE void ba_kv_rows(const ba_cache *cache, const ba_view *t, const ba_sequence *seq,
+                          int64_t j, int count, char **rows) {
+    const bool paged = cache->table.dtype != 0;
+    const int64_t run = paged ? cache->page_size : seq->kv_size, step = t->stride[1];
+    const int64_t slot = ba_slot_of(cache, seq, j);
+    int64_t page = paged ? slot / run : 0, at = slot - page * run;
+    for (int done = 0; done < count; at = 0) {
+        char *first = paged ? ba_at(t, ba_index_at(&cache->table, seq->index, page, 0), at, 0, 0)
+                            : ba_at(t, seq->index, seq->kv_first + at, 0, 0);
+        const int together = (int)ba_min(count - done, run - at);
+        for (int i = 0; i < together; i++)
+            rows[done++] = first + i * step;
+        if (++page * run >= seq->kv_size) page = 0;
+    }
+}
+
+BA_INLINE char *ba_kv_at(const ba_cache *cache, const ba_view *t, const ba_sequence *seq,
+                         int64_t j) {
+    char *row;
+    ba_kv_rows(cache, t, seq, j, 1, &row);
+    return row;
 }
 
 #endif

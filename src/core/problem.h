@@ -1,24 +1,21 @@
-/* One checked call, as the API hands it to a back end. */
+/* One checked attention call, as the API hands it to a back end. */
 #ifndef BA_CORE_PROBLEM_H
 #define BA_CORE_PROBLEM_H
 
-#include "core/band.h"
-
-typedef struct ba_per_seq {
-    bool given;
-    int64_t all;
-    ba_view each; /* (B) */
-} ba_per_seq;
+#include "core/kv.h"
 
 typedef struct ba_problem {
-    int64_t batch, q_size, kv_size; /* B, Sq, Sk */
+    int64_t batch;
     int64_t heads, kv_heads, group; /* H, Hk, H / Hk */
     int32_t dim, v_dim;
     int32_t compute;
+    bool invariant;
 
-    ba_view q, k, v, out; /* (B, token or slot, head, channel) */
-    ba_view lse;          /* (B, H, Sq) */
-    ba_view mask;         /* (B, H, Sq, Sk) */
+    ba_tokens queries;
+    ba_cache cache;
+    ba_view q, k, v, out; /* (B or page, token or slot, head, channel) */
+    ba_view lse;          /* (B, H, token) */
+    ba_view mask;         /* (B, H, Sq, j - kv_origin) */
     ba_view slopes;       /* (B, H) */
     ba_view sinks;        /* (H) */
     double scale, softcap;
@@ -28,25 +25,30 @@ typedef struct ba_problem {
     ba_per_seq q_offset, q_len, kv_start, kv_len, kv_origin;
 } ba_problem;
 
-BA_INLINE int64_t ba_per_seq_at(const ba_per_seq *values, int64_t b, int64_t fallback) {
-    if (!values->given) return fallback;
-    return values->each.dtype ? ba_index_at(&values->each, b, 0, 0) : values->all;
+/* Packed tokens past the last sequence count as one more, which is all padding. */
+BA_INLINE int64_t ba_sequence_count(const ba_problem *p) {
+    return p->batch + (p->queries.starts.dtype != 0);
 }
 
 BA_INLINE ba_sequence ba_sequence_at(const ba_problem *p, int64_t b) {
-    ba_sequence seq;
+    ba_sequence seq = {0};
     seq.index = b;
-    seq.q_len = ba_per_seq_at(&p->q_len, b, p->q_size);
+    if (b == p->batch) {
+        seq.q_first = ba_index_at(&p->queries.starts, b, 0, 0);
+        seq.q_size = p->queries.size - seq.q_first;
+        return seq;
+    }
+    const ba_range queries = ba_tokens_of(&p->queries, b), slots = ba_tokens_of(&p->cache.slots, b);
+    seq.q_first = queries.lo;
+    seq.q_size = queries.hi - queries.lo;
+    seq.kv_first = slots.lo;
+    seq.kv_size = slots.hi - slots.lo;
+    seq.q_len = ba_per_seq_at(&p->q_len, b, seq.q_size);
     seq.kv_origin = ba_per_seq_at(&p->kv_origin, b, 0);
     seq.kv_start = ba_per_seq_at(&p->kv_start, b, 0);
-    seq.kv_len = ba_per_seq_at(&p->kv_len, b, seq.kv_origin + p->kv_size);
+    seq.kv_len = ba_per_seq_at(&p->kv_len, b, seq.kv_origin + seq.kv_size);
     seq.q_offset = ba_per_seq_at(&p->q_offset, b, p->bottom_right ? seq.kv_len - seq.q_len : 0);
     return seq;
-}
-
-/* A head without a sink has one of weight zero. */
-BA_INLINE double ba_sink_logit(const ba_problem *p, int64_t head) {
-    return p->sinks.dtype ? ba_real_at(&p->sinks, head, 0) : -INFINITY;
 }
 
 #endif

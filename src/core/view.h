@@ -23,4 +23,21 @@ BA_INLINE int64_t ba_index_at(const ba_view *t, int64_t i0, int64_t i1, int64_t 
     return ba_load_index(ba_at(t, i0, i1, i2, 0), t->dtype);
 }
 
+/* One number for each sequence. */
+typedef struct ba_per_seq {
+    bool given;
+    int64_t all;
+    ba_view each; /* (B) */
+} ba_per_seq;
+
+BA_INLINE int64_t ba_per_seq_at(const ba_per_seq *values, int64_t b, int64_t fallback) {
+    if (!values->given) return fallback;
+    return values->each.dtype ? ba_index_at(&values->each, b, 0, 0) : values->all;
+}
+
+/* A head without a sink has one of weight zero. */
+BA_INLINE double ba_sink_logit(const ba_view *sinks, int64_t head) {
+    return sinks->dtype ? ba_real_at(sinks, head, 0) : -INFINITY;
+}
+
 #endif

@@ -6,6 +6,7 @@
 /* A sequence runs on `decode` if its rows fit one of that kernel's tiles. */
 typedef struct ba_kernels {
     const ba_kernel *prefill, *decode;
+    const ba_converter *convert;
 } ba_kernels;
 
 ba_kernels ba_choose_kernels(int max_isa, int32_t compute);

@@ -32,7 +32,8 @@ static ba_worker lay_out_worker(const job *j, ba_arena *arena) {
     w.position = ba_take(arena, rows, sizeof *w.position);
     w.scratch = ba_take(arena, 1, prefill > decode ? prefill : decode);
     w.queries = ba_take(arena, rows * ba_round_up(p->dim, BA_CHANNEL_PAD), sizeof(float));
-    w.states = ba_take(arena, ba_fold_depth(p->kv_size) * j->shared.state_floats, sizeof(float));
+    w.states =
+        ba_take(arena, ba_fold_depth(p->cache.slots.size) * j->shared.state_floats, sizeof(float));
     return w;
 }
 
@@ -45,7 +46,7 @@ static void lay_out(job *j, const ba_problem *p, int max_isa, int32_t threads, b
     ba_arena one = {0};
     lay_out_worker(j, &one);
     j->worker_bytes = one.used;
-    j->plan.sequences = ba_take(arena, p->batch, sizeof *j->plan.sequences);
+    j->plan.sequences = ba_take(arena, p->batch + 1, sizeof *j->plan.sequences);
     j->shared.arrived = ba_take(arena, j->limits.slots, sizeof *j->shared.arrived);
     j->workers = ba_take(arena, threads, j->worker_bytes);
     j->shared.slots = ba_take(arena, j->limits.slots * j->shared.state_floats, sizeof(float));

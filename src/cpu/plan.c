@@ -21,8 +21,8 @@ static int max_tile_rows(const ba_problem *p, const ba_kernel *kernel) {
 
 ba_plan_limits ba_limits_of(const ba_problem *p, const ba_kernels *kernels, int32_t threads) {
     const int most = max_tile_rows(p, kernels->prefill);
-    const int64_t rows = ba_round_up(ba_min(p->q_size * p->group, most), BA_ROW_PAD);
-    const bool splits = threads > 1 && p->kv_size > BA_SPLIT_KEYS;
+    const int64_t rows = ba_round_up(ba_min(p->queries.size * p->group, most), BA_ROW_PAD);
+    const bool splits = threads > 1 && p->cache.slots.size > BA_SPLIT_KEYS;
     return (ba_plan_limits){(int)ba_min(rows * p->kv_heads, most),
                             splits ? threads * SLOTS_PER_THREAD : 0};
 }
@@ -40,7 +40,8 @@ static double tile_cost(const ba_problem *p, const ba_sequence_plan *plan, int64
 /* Sets the kernel, the tiles, and their cost for one head each. */
 static void cut_tiles(const ba_problem *p, const ba_kernels *kernels, ba_sequence_plan *plan) {
     const int64_t rows = plan->seq.q_len * p->group;
-    const bool few = rows <= kernels->decode->tile_rows;
+    /* Only the prefill kernels give a row the same arithmetic whatever rows are beside it. */
+    const bool few = !p->invariant && rows <= kernels->decode->tile_rows;
     plan->kernel = few ? kernels->decode : kernels->prefill;
     if (!rows) return;
     const int64_t size = ba_clamp(rows / ba_ceil_div(WANTED_TILES, p->kv_heads),
@@ -83,7 +84,8 @@ static void cut_keys(const ba_problem *p, ba_sequence_plan *plan, int64_t most) 
 static int cut_tasks(const ba_problem *p, const ba_plan_limits *limits, ba_sequence_plan *plan,
                      double target, int free_slots) {
     /* Where the heads of a token lie together, one task takes them all, to read memory in order. */
-    const bool together = plan->tiles == 1 && p->k.stride[2] <= p->k.stride[1];
+    const bool together =
+        plan->tiles == 1 && p->k.stride[2] <= p->k.stride[p->cache.page_size == 1 ? 0 : 1];
     const int64_t fitting = limits->rows / ba_round_up(plan->tile_rows, plan->kernel->row_step);
     int64_t heads = together ? ba_min(p->kv_heads, fitting) : 1;
 
@@ -123,8 +125,9 @@ static void sort_by_task_cost(ba_sequence_plan *plans, int64_t count) {
 ba_plan ba_make_plan(const ba_problem *p, const ba_kernels *kernels, int32_t threads,
                      ba_sequence_plan *sequences) {
     const ba_plan_limits limits = ba_limits_of(p, kernels, threads);
+    const int64_t count = ba_sequence_count(p);
     double cost = 0;
-    for (int64_t b = 0; b < p->batch; b++) {
+    for (int64_t b = 0; b < count; b++) {
         sequences[b] = (ba_sequence_plan){.seq = ba_sequence_at(p, b)};
         cut_tiles(p, kernels, &sequences[b]);
         cost += sequences[b].cost;
@@ -134,15 +137,15 @@ ba_plan ba_make_plan(const ba_problem *p, const ba_kernels *kernels, int32_t thr
                     .workers = (int32_t)fmin(fmax(cost / MIN_COST, 1), threads)};
     const double target =
         plan.workers > 1 ? fmax(cost / (plan.workers * TASKS_PER_WORKER), MIN_COST) : INFINITY;
-    for (int64_t b = 0; b < p->batch; b++) {
+    for (int64_t b = 0; b < count; b++) {
         ba_sequence_plan *s = &sequences[b];
         s->first_slot = plan.slots;
         if (s->tiles) plan.slots += cut_tasks(p, &limits, s, target, limits.slots - plan.slots);
-        s->tasks += s->seq.q_len < p->q_size;
+        s->tasks += s->seq.q_len < s->seq.q_size;
     }
 
-    sort_by_task_cost(sequences, p->batch);
-    for (int64_t b = 0; b < p->batch; b++) {
+    sort_by_task_cost(sequences, count);
+    for (int64_t b = 0; b < count; b++) {
         sequences[b].first_task = plan.tasks;
         plan.tasks += sequences[b].tasks;
     }

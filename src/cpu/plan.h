@@ -49,7 +49,7 @@ typedef struct ba_plan_limits {
 
 ba_plan_limits ba_limits_of(const ba_problem *p, const ba_kernels *kernels, int32_t threads);
 
-/* `sequences` has room for the batch. */
+/* `sequences` has room for ba_sequence_count. */
 ba_plan ba_make_plan(const ba_problem *p, const ba_kernels *kernels, int32_t threads,
                      ba_sequence_plan *sequences);
 

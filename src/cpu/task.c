@@ -1,7 +1,6 @@
 /* The forward loop nest: one tile over the parts of the band, block by block. */
 #include "cpu/task.h"
 
-#include "core/kv.h"
 #include "cpu/fold_tree.h"
 
 /* A task as it runs. */
@@ -25,14 +24,15 @@ typedef struct run {
 static void list_rows(run *r) {
     const ba_problem *p = r->p;
     const ba_task *task = r->task;
+    const int64_t first = r->seq->q_first + r->first_token;
     for (int head = 0, n = 0; head < task->heads; head++) {
         const int64_t group = (task->first_head + head) * p->group;
         ba_row row = {0, (int32_t)(group + task->first_row % p->group)};
         for (int i = 0; i < r->tile.head_rows; i++, n++) {
             r->w->rows[n] = row;
-            r->w->out_at[n] = i < task->rows ? ba_at(&p->out, r->seq->index,
-                                                     r->first_token + row.token, row.head, 0)
-                                             : NULL;
+            r->w->out_at[n] = i < task->rows
+                                  ? ba_at(&p->out, r->seq->index, first + row.token, row.head, 0)
+                                  : NULL;
             if (i + 1 < task->rows && ++row.head == group + p->group)
                 row = (ba_row){row.token + 1, (int32_t)group};
         }
@@ -41,7 +41,7 @@ static void list_rows(run *r) {
 }
 
 static ba_rows input_rows(const run *r, const ba_view *t, int64_t token_step, int64_t head_step) {
-    char *base = ba_at(t, r->seq->index, 0, 0, 0) + r->first_token * token_step;
+    char *base = ba_at(t, r->seq->index, 0, 0, 0) + (r->seq->q_first + r->first_token) * token_step;
     for (int n = 0; n < r->tile.rows; n++)
         r->w->in_at[n] = base + (r->w->rows[n].token * token_step + r->w->rows[n].head * head_step);
     return (ba_rows){.at = r->w->in_at, .step = t->stride[3], .dtype = t->dtype};
@@ -171,8 +171,8 @@ static void find_block(const run *r, const sight *s, int64_t j, block *b) {
     b->first = (int)((j - r->seq->kv_start) & (r->kernel->block_keys - 1));
     b->start = j - b->first;
     b->last = (int)ba_min(r->kernel->block_keys, s->any.hi - b->start);
-    ba_kv_rows(&r->p->k, r->seq, j, b->last - b->first, b->k + b->first);
-    ba_kv_rows(&r->p->v, r->seq, j, b->last - b->first, b->v + b->first);
+    ba_kv_rows(&r->p->cache, &r->p->k, r->seq, j, b->last - b->first, b->k + b->first);
+    ba_kv_rows(&r->p->cache, &r->p->v, r->seq, j, b->last - b->first, b->v + b->first);
 }
 
 /* Gives the step each row's position, and its own range unless every row sees the whole block. */
@@ -247,14 +247,14 @@ static void attend(run *r) {
 
 static void store_lse(const ba_problem *p, const ba_sequence *seq, int64_t token, int64_t head,
                       double lse) {
-    *(float *)ba_at(&p->lse, seq->index, head, token, 0) = (float)lse;
+    *(float *)ba_at(&p->lse, seq->index, head, seq->q_first + token, 0) = (float)lse;
 }
 
 /* Writes the row's LSE, and returns Z relative to its largest score. The sink joins only here, so
  * it counts once. */
 static float close_row(const run *r, ba_row row, float max, float sum) {
     const int64_t token = r->first_token + row.token;
-    const double sink = ba_sink_logit(r->p, row.head), top = max * r->tile.scoring.unit;
+    const double sink = ba_sink_logit(&r->p->sinks, row.head), top = max * r->tile.scoring.unit;
     if (sum == 0) {
         if (r->p->lse.dtype) store_lse(r->p, r->seq, token, row.head, sink);
         return 1;
@@ -275,12 +275,12 @@ static void store_rows(const run *r) {
 static void clear_padding(const ba_problem *p, const ba_sequence *seq) {
     const int size = ba_dtype_size(p->out.dtype);
     const int together = p->out.stride[3] == size ? p->v_dim : 1;
-    for (int64_t token = seq->q_len; token < p->q_size; token++) {
+    for (int64_t token = seq->q_len; token < seq->q_size; token++) {
         for (int64_t head = 0; head < p->heads; head++) {
             for (int e = 0; e < p->v_dim; e += together)
-                memset(ba_at(&p->out, seq->index, token, head, e), 0,
+                memset(ba_at(&p->out, seq->index, seq->q_first + token, head, e), 0,
                        (size_t)together * (size_t)size);
-            if (p->lse.dtype) store_lse(p, seq, token, head, ba_sink_logit(p, head));
+            if (p->lse.dtype) store_lse(p, seq, token, head, ba_sink_logit(&p->sinks, head));
         }
     }
 }

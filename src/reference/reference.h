@@ -5,6 +5,8 @@
 #include "core/problem.h"
 
 bool ba_reference_attention(const ba_problem *p);
-bool ba_reference_weights(const ba_problem *p, int32_t kind, const ba_view *weights);
+
+/* The problem's `out` is the matrix, with `keys` entries on its last axis. */
+bool ba_reference_weights(const ba_problem *p, int32_t kind, int64_t keys);
 
 #endif

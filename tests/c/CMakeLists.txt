@@ -2,8 +2,9 @@
 # has. On x86 it is linked a second time against AVX-512 and AMX kernels built over emulation/.
 
 include_directories(. ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+add_compile_definitions(SKIPPED=77)
 add_library(test_support OBJECT
-  support/accuracy.c support/calls.c support/draw.c support/tensors.c)
+  support/accuracy.c support/calls.c support/draw.c support/forms.c support/tensors.c)
 
 function(add_harness name library first_isa)
   add_library(${name} STATIC support/check.c $<TARGET_OBJECTS:test_support>)
@@ -15,6 +16,7 @@ function(add_program name harness)
   add_executable(test_${name} ${ARGN})
   target_link_libraries(test_${name} PRIVATE ${harness})
   add_test(NAME ${name} COMMAND test_${name})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endfunction()
 
 function(add_vec_test name isa cpu)
@@ -24,13 +26,12 @@ function(add_vec_test name isa cpu)
   endforeach()
   target_include_directories(vec_${name} PRIVATE .)
   add_program(vec_${name} native support/vec_main.c $<TARGET_OBJECTS:vec_${name}> $<TARGET_OBJECTS:${cpu}>)
-  target_compile_definitions(test_vec_${name} PRIVATE NEEDED_ISA=BANDATTN_ISA_${isa} SKIPPED=77)
-  set_tests_properties(vec_${name} PROPERTIES SKIP_RETURN_CODE 77)
+  target_compile_definitions(test_vec_${name} PRIVATE NEEDED_ISA=BANDATTN_ISA_${isa} )
 endfunction()
 
-set(kernel_tests bits cases cost extremes process random)
+set(kernel_tests bits cases cost extremes forms process random rowwise)
 add_harness(native bandattn PORTABLE)
-foreach(name IN LISTS kernel_tests ITEMS band errors)
+foreach(name IN LISTS kernel_tests ITEMS allocation band errors)
   add_library(objects_${name} OBJECT test_${name}.c)
   add_program(${name} native $<TARGET_OBJECTS:objects_${name}>)
 endforeach()

@@ -61,3 +61,12 @@ def ramp(sq, sk, batch=1, heads=1, dim=64):
     k = np.random.default_rng(0).standard_normal((batch, sk, 1, dim), np.float32)
     v = np.zeros_like(k) + np.arange(1, sk + 1, dtype=np.float32)[:, None, None]
     return np.zeros((batch, sq, heads, dim), np.float32), k, v
+
+
+def assert_defined(out, q, k, v, lse=None, **options):
+    """For torch tensors in float32, aligned bottom-right."""
+    arrays = {name: x.numpy() if hasattr(x, "numpy") else x for name, x in options.items()}
+    wanted = define(q.numpy(), k.numpy(), v.numpy(), align="bottom_right", **arrays)
+    np.testing.assert_allclose(out.numpy(), wanted[0], atol=3e-6)
+    if lse is not None:
+        np.testing.assert_allclose(lse.numpy(), wanted[1], atol=3e-6)

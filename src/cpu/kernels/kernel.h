@@ -89,6 +89,12 @@ typedef struct ba_kernel {
     void (*enter)(void), (*leave)(void);
 } ba_kernel;
 
+/* A row of n channels of the tensor `t`, to and from floats with room for a multiple of 16. */
+typedef struct ba_converter {
+    void (*widen)(const ba_view *t, const char *row, int n, float *to);
+    void (*narrow)(const ba_view *t, char *row, int n, const float *from);
+} ba_converter;
+
 /* The vector sources are compiled once per instruction set, with BA_ISA naming it. */
 #define BA_JOIN_(a, b) a##_##b
 #define BA_JOIN(a, b) BA_JOIN_(a, b)
@@ -98,5 +104,6 @@ extern const ba_kernel ba_prefill_portable, ba_decode_portable;
 extern const ba_kernel ba_prefill_avx2, ba_decode_avx2;
 extern const ba_kernel ba_prefill_avx512, ba_decode_avx512;
 extern const ba_kernel ba_prefill_amx;
+extern const ba_converter ba_convert_portable, ba_convert_avx2, ba_convert_avx512;
 
 #endif

@@ -1,7 +1,7 @@
 #include "support/draw.h"
 
-static int32_t draw_float_type(void) { return (int32_t)PICK(F32, F16, BF16); }
-static layout draw_layout(void) { return ONE_IN(2) ? PLAIN : (layout)random_int(0, LAYOUTS - 1); }
+int32_t draw_float_type(void) { return (int32_t)PICK(F32, F16, BF16); }
+layout draw_layout(void) { return ONE_IN(2) ? PLAIN : (layout)random_int(0, LAYOUTS - 1); }
 
 static int64_t draw_dim(void) {
     if (ONE_IN(20)) return PICK(256, 512, 576, 1024);

@@ -4,6 +4,9 @@
 
 #include "support/calls.h"
 
+int32_t draw_float_type(void);
+layout draw_layout(void);
+
 /* With about `work` multiply-adds at most. */
 sizes draw_sizes(int64_t work);
 

@@ -3,9 +3,10 @@
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ._attention import attention_forward
+from ._cache import InPlaceCache
 from ._mask import make_mask
 
-__all__ = ["register"]
+__all__ = ["InPlaceCache", "register"]
 
 
 def register() -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ... import attention
+from ._cache import RingWindow
 from ._mask import BandMask
 
 
@@ -44,6 +45,8 @@ def attention_forward(
         options = {"mask": attention_mask[..., : key.shape[2]]}
     if (bias := extras.get("position_bias")) is not None:
         options = {**options, "mask": _add_bias(options.get("mask"), bias)}
+    if isinstance(key, RingWindow) and isinstance(value, RingWindow):
+        key, value, options = key.in_place(value, options)
     out = attention(
         query.transpose(1, 2),
         key.transpose(1, 2),

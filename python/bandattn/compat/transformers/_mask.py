@@ -4,18 +4,16 @@ from functools import cached_property
 from typing import Any, Self
 
 import torch
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils as stock
 
 from ._band import band_of
+from ._lazy import LazyTensor
 
 
-class BandMask(torch.Tensor):
-    """A band that poses as eager attention's (B, 1, Sq, Sk) additive mask, and has no storage.
+class BandMask(LazyTensor):
+    """A band that poses as eager attention's (B, 1, Sq, Sk) additive mask.
 
-    It must be a tensor, since `generate` hands it back to the model as one. Some models also
-    compute with their mask, or attend by themselves: the first torch operation on it builds the
-    real thing, so they stay right.
+    It must be a tensor, since `generate` hands it back to the model as one.
     """
 
     band: dict[str, Any] | None
@@ -35,30 +33,22 @@ class BandMask(torch.Tensor):
     def keeps(self) -> torch.Tensor | None:
         return stock.sdpa_mask(**self.request)
 
-    @cached_property
-    def additive(self) -> torch.Tensor:
+    def build(self) -> torch.Tensor:
         mask: torch.Tensor = stock.eager_mask(**self.request)
         return mask
 
     def options(self, q_size: int, kv_size: int) -> dict[str, Any]:
         """Options for `attention`."""
-        if "additive" in vars(self):  # someone has had the real mask, and may have changed it
-            return {"mask": self.additive[..., :kv_size]}
+        if self.was_built:  # someone has had the real mask, and may have changed it
+            return {"mask": self.built[..., :kv_size]}
         if self.band is None:
             return {"mask": self.keeps}
         if self.band and self.shape[2:] != (q_size, kv_size):
             raise ValueError(
-                f"the attention mask was made for {self.shape[2]} queries and {self.shape[3]} keys, "
+                f"the mask was made for {self.shape[2]} queries and {self.shape[3]} keys, "
                 f"but the layer has {q_size} and {kv_size}"
             )
         return self.band
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(BandMask, lambda mask: mask.additive, (args, kwargs or {}))
-        return func(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"BandMask({tuple(self.shape)}, {self.band})"
@@ -70,5 +60,11 @@ def make_mask(**request: Any) -> BandMask:
     offsets = {name: int(request.get(name, 0)) for name in ("q_offset", "kv_offset")}
     request.update(offsets, allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     rule = request.get("mask_function", stock.causal_mask_function)
-    band = band_of(rule, request.get("attention_mask"), *offsets.values(), request["kv_length"])
+    band = band_of(
+        rule,
+        request.get("attention_mask"),
+        offsets["q_offset"],
+        offsets["kv_offset"],
+        request["kv_length"],
+    )
     return BandMask(band, request)

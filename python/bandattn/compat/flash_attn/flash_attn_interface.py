@@ -1,0 +1,213 @@
+"""The attention functions of flash-attn 2.
+
+Results are always deterministic, so `deterministic`, `num_splits` and `max_seqlen` change nothing.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import append, attention, rotary
+from ..._attention import check
+from .._flash_style import band_of, refuse_dropout
+
+Result = Tensor | tuple[Tensor, ...]
+
+
+def _options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Translates the arguments that all seven functions have."""
+    return {
+        **band_of(given["causal"], given["window_size"]),
+        "scale": given["softmax_scale"],
+        "softcap": max(given["softcap"], 0),
+        "alibi_slopes": given["alibi_slopes"],
+    }
+
+
+def _with_lse(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    return out, lse.masked_fill(lse == -torch.inf, torch.inf)  # flash-attn's mark of an empty row
+
+
+def _attend(given: Mapping[str, Any], q: Tensor, k: Tensor, v: Tensor, **form: Any) -> Result:
+    refuse_dropout(given["dropout_p"])
+    options = {**_options(given), **form}
+    if given["return_attn_probs"]:
+        return *_with_lse(q, k, v, options), q.new_empty(0)
+    out: Tensor = attention(q, k, v, **options)
+    return out
+
+
+def _unstack(name: str, stacked: Tensor, count: int) -> tuple[Tensor, ...]:
+    if stacked.shape[-3:-2] != (count,):
+        raise ValueError(
+            f"{name} has shape {tuple(stacked.shape)}: it must be (..., {count}, heads, channels)"
+        )
+    return stacked.unbind(-3)
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    return _attend(locals(), q, k, v)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    return _attend(locals(), q, *_unstack("kv", kv, 2))
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    return _attend(locals(), *_unstack("qkv", qkv, 3))
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Result:
+    keys = (
+        {"cu_seqlens_k": cu_seqlens_k}
+        if block_table is None
+        else {"block_table": block_table, "kv_len": cu_seqlens_k.diff()}
+    )
+    return _attend(locals(), q, k, v, cu_seqlens_q=cu_seqlens_q, **keys)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    k, v = _unstack("kv", kv, 2)
+    return _attend(locals(), q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    return _attend(locals(), *_unstack("qkv", qkv, 3), cu_seqlens_q=cu_seqlens)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Result:
+    """Appends k and v at `cache_seqlens`, then attends. A refused call writes nothing."""
+    options = _options(locals())
+    if cache_batch_idx is not None and block_table is not None:
+        raise ValueError("cache_batch_idx and block_table are both set: give only one")
+    if cache_batch_idx is not None:  # each row of the cache is one page
+        block_table = cache_batch_idx[:, None]
+    elif block_table is None:
+        k_cache, v_cache = k_cache[: len(q)], v_cache[: len(q)]
+    whole = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
+    at = whole if cache_seqlens is None else cache_seqlens
+    options.update(block_table=block_table, kv_start=cache_leftpad, kv_len=at)
+
+    if k is not None and v is not None and cache_seqlens is not None:
+        options["kv_len"] = at + k.shape[1]
+        check(q, k_cache, v_cache, **options)
+        if rotary_cos is not None and rotary_sin is not None:
+            k = rotary(k, rotary_cos, rotary_sin, at=at, interleaved=rotary_interleaved)
+            # Without a bound every query turns by the same angle, as the heads of one token do.
+            bounded = options["left"] is not None or options["right"] is not None
+            tokens = q if bounded else q.flatten(1, 2)[:, None]
+            q = rotary(tokens, rotary_cos, rotary_sin, at=at, interleaved=rotary_interleaved).view(
+                q.shape
+            )
+        elif rotary_cos is not None or rotary_sin is not None:
+            raise ValueError("only one of rotary_cos and rotary_sin is given: give both")
+        append(k_cache, v_cache, k, v, at=at, block_table=block_table)
+    elif any(x is not None for x in (k, v, rotary_cos, rotary_sin)):
+        raise ValueError(
+            "k, v or rotary angles are given: that needs all of k, v and cache_seqlens"
+        )
+
+    if return_softmax_lse:
+        return _with_lse(q, k_cache, v_cache, options)
+    out: Tensor = attention(q, k_cache, v_cache, **options)
+    return out

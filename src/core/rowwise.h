@@ -1,0 +1,54 @@
+/* The checked calls that work row by row: append, rotary and merge. */
+#ifndef BA_CORE_ROWWISE_H
+#define BA_CORE_ROWWISE_H
+
+#include "core/kv.h"
+
+/* New tokens, (B, token, head, channel), and the position of each sequence's first. */
+typedef struct ba_new_tokens {
+    int64_t batch, heads;
+    ba_tokens tokens;
+    ba_per_seq at;
+} ba_new_tokens;
+
+BA_INLINE int64_t ba_token_count(const ba_new_tokens *fresh) {
+    return fresh->tokens.size * (fresh->tokens.starts.dtype ? 1 : fresh->batch);
+}
+
+typedef struct ba_append {
+    ba_new_tokens fresh;
+    ba_cache cache;
+    int tensors; /* 1 for keys alone, or 2 */
+    int32_t dim[2];
+    ba_view from[2], to[2];
+} ba_append;
+
+/* A sequence whose queries are the new tokens. */
+BA_INLINE ba_sequence ba_append_sequence(const ba_append *a, int64_t b) {
+    const ba_range own = ba_tokens_of(&a->fresh.tokens, b);
+    ba_sequence seq = {0};
+    seq.index = b;
+    seq.q_first = own.lo;
+    seq.q_size = seq.q_len = own.hi - own.lo;
+    seq.q_offset = ba_per_seq_at(&a->fresh.at, b, 0);
+    seq.kv_size = a->cache.slots.size;
+    return seq;
+}
+
+typedef struct ba_rotary {
+    ba_new_tokens fresh;
+    int32_t dim, pairs;
+    bool interleaved;
+    ba_view x, out;
+    ba_view cos, sin; /* (position, pair) */
+} ba_rotary;
+
+typedef struct ba_merge {
+    int64_t batch, tokens, heads;
+    int32_t dim;
+    int64_t count;
+    const bandattn_tensor *outs, *lses; /* checked; there is no room for a view of each */
+    ba_view out, lse, sinks;
+} ba_merge;
+
+#endif

@@ -1,0 +1,56 @@
+#include "cpu/rowwise.h"
+#include "cpu/sweep.h"
+
+/* A checked tensor with `rank` axes, or packed and so with one fewer. */
+static ba_view view_of(const bandattn_tensor *t, int rank) {
+    ba_view view = {.data = t->data, .dtype = t->dtype};
+    for (int axis = 0; axis < t->rank; axis++)
+        if (t->shape[axis] > 1)
+            view.stride[rank - t->rank + axis] = t->stride[axis] * ba_dtype_size(t->dtype);
+    return view;
+}
+
+static double lse_of(const ba_merge *p, int64_t part, int64_t b, int64_t token, int64_t h) {
+    const ba_view lse = view_of(&p->lses[part], 3);
+    return *(const float *)ba_at(&lse, b, h, token, 0);
+}
+
+static void merge_row(const ba_merge *p, const ba_converter *convert, int64_t b, int64_t token,
+                      int64_t h) {
+    const double sink = ba_sink_logit(&p->sinks, h);
+    double top = sink;
+    for (int64_t part = 0; part < p->count; part++)
+        top = fmax(top, lse_of(p, part, b, token, h));
+
+    float sum[BA_MAX_DIM], row[BA_MAX_DIM];
+    double z = sink == -INFINITY ? 0 : exp(sink - top);
+    memset(sum, 0, sizeof *sum * (size_t)p->dim);
+    for (int64_t part = 0; part < p->count; part++) {
+        const double lse = lse_of(p, part, b, token, h);
+        if (lse == -INFINITY) continue;
+        const ba_view out = view_of(&p->outs[part], 4);
+        const float weight = (float)exp(lse - top);
+        convert->widen(&out, ba_at(&out, b, token, h, 0), p->dim, row);
+        for (int e = 0; e < p->dim; e++)
+            sum[e] += weight * row[e];
+        z += weight;
+    }
+    const float divisor = z == 0 ? 1 : (float)z;
+    for (int e = 0; e < p->dim; e++)
+        sum[e] /= divisor;
+    convert->narrow(&p->out, ba_at(&p->out, b, token, h, 0), p->dim, sum);
+    if (p->lse.dtype) *(float *)ba_at(&p->lse, b, h, token, 0) = (float)(top + log(z));
+}
+
+static void merge_tokens(const void *problem, const ba_converter *convert, ba_range items) {
+    const ba_merge *p = problem;
+    for (int64_t n = items.lo; n < items.hi; n++)
+        for (int64_t h = 0; h < p->heads; h++)
+            merge_row(p, convert, n / p->tokens, n % p->tokens, h);
+}
+
+void ba_cpu_merge(const ba_merge *p, int max_isa, const ba_threads *threads) {
+    const int64_t tokens = p->batch * p->tokens;
+    ba_sweep(merge_tokens, p, tokens, (double)tokens * (double)(p->heads * p->count) * p->dim,
+             max_isa, threads);
+}

@@ -1,0 +1,12 @@
+/* The CPU back end's calls that work row by row. None allocates. */
+#ifndef BA_CPU_ROWWISE_H
+#define BA_CPU_ROWWISE_H
+
+#include "core/rowwise.h"
+#include "runtime/threads.h"
+
+void ba_cpu_append(const ba_append *p, int max_isa, const ba_threads *threads);
+void ba_cpu_rotary(const ba_rotary *p, int max_isa, const ba_threads *threads);
+void ba_cpu_merge(const ba_merge *p, int max_isa, const ba_threads *threads);
+
+#endif

@@ -1,0 +1,55 @@
+/* With a workspace, a step allocates nothing. This program replaces glibc's allocator to count. */
+#include "support/forms.h"
+
+#if defined(__GLIBC__) && !defined(__SANITIZE_ADDRESS__)
+
+// NOLINTBEGIN(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp): glibc's own names
+void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_memalign(size_t, size_t);
+// NOLINTEND(bugprone-reserved-identifier, cert-dcl37-c, cert-dcl51-cpp)
+
+static _Atomic int allocations;
+
+#define COUNTED(name, parameters, call)  \
+    BANDATTN_API void *name parameters { \
+        allocations++;                   \
+        return call;                     \
+    }
+COUNTED(malloc, (size_t size), __libc_malloc(size))
+COUNTED(calloc, (size_t count, size_t size), __libc_calloc(count, size))
+COUNTED(aligned_alloc, (size_t alignment, size_t size), __libc_memalign(alignment, size))
+
+static int allocations_in_a_step(call *c, const bandattn_append_args *append) {
+    const int before = allocations;
+    CHECK(!bandattn_append(test_context, append, NULL), "refused");
+    attend(c);
+    return allocations - before;
+}
+
+static void a_decode_step_allocates_nothing(void) {
+    call c = random_call(
+        (sizes){.sq = 1, .sk = 3000, .batch = 12, .heads = 8, .kv_heads = 2, .dim = 16});
+    const bandattn_tensor k = slice(c.args.k, 1, 0, 1);
+    c = with_pages(&c, 16);
+    const bandattn_append_args append = {sizeof append,
+                                         .k_cache = c.args.k,
+                                         .v_cache = c.args.v,
+                                         .k = k,
+                                         .v = k,
+                                         .at = bandattn_all(2999),
+                                         .block_table = c.args.block_table};
+    CHECK(allocations_in_a_step(&c, &append) > 0, "the count misses the library's own workspace");
+    CHECK(!bandattn_workspace_size(test_context, &c.args, &c.args.workspace_size, NULL), "refused");
+    c.args.workspace = new_sparse(c.args.workspace_size);
+    CHECK(allocations_in_a_step(&c, &append) == 0, "the step allocated");
+}
+
+int main(void) {
+    const test tests[] = {TEST(a_decode_step_allocates_nothing)};
+    return run_on_every_kernel(tests, COUNT(tests));
+}
+
+#else
+
+int main(void) { return SKIPPED; }
+
+#endif
