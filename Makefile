@@ -60,7 +60,15 @@ format: .venv/ready
 	$(BIN)/ruff check --fix-only -q
 	$(BIN)/ruff format -q
 
-bench: build python
+# A peer that cannot be installed is skipped by name.
+.venv/peers: bench/requirements.txt | .venv/ready
+	-grep -v '^#' $< | xargs -n 1 $(BIN)/pip install -q
+	@touch $@
+
+build/ggml:
+	-micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge 'llama.cpp=*=cpu*'
+
+bench: build python .venv/peers build/ggml
 	$(BIN)/python -m bench $(ARGS)
 
 clean:

@@ -1,52 +1,92 @@
-"""Times bandattn against PyTorch's SDPA in alternating runs."""
+"""Times bandattn against other CPU attention kernels, the hardware's ceilings and itself."""
 
 import argparse
-from functools import partial
-from statistics import median
-
-import torch
-from torch.nn.functional import scaled_dot_product_attention as sdpa
+import json
+import sys
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from typing import Any
 
 import bandattn
 
-from .timing import Run, alternate, median_ratio
-from .workloads import WORKLOADS, Workload
+from . import costs, peers, report
+from .contest import contest
+from .machine import cpu_name
+from .model import model
+from .workloads import DTYPES, MAIN, OTHER_SHAPES, Problem
 
-DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+CONTESTS = {"main": MAIN, "shapes": OTHER_SHAPES}
+COSTS = {
+    "options": costs.options,
+    "scaling": costs.scaling,
+    "serving": costs.serving,
+    "model": model,
+}
 
 
-def torch_run(w: Workload, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Run:
-    """SDPA in its fastest form, and without sinks, which it lacks."""
-    if w.sq == 1 and not w.window:
-        return partial(sdpa, q.view(w.batch, w.kv_heads, -1, w.dim), k, v)
-    if not w.window and (w.sq == w.sk or not w.causal):
-        return partial(sdpa, q, k, v, is_causal=w.causal, enable_gqa=True)
-    keeps = torch.ones(w.sq, w.sk, dtype=torch.bool).tril(w.sk - w.sq)
-    keeps = keeps.triu(w.sk - w.sq - w.window + 1) if w.window else keeps
-    return partial(sdpa, q, k, v, torch.where(keeps, 0, -torch.inf).to(q.dtype), enable_gqa=True)
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument(
+        "--suites", nargs="+", choices=[*CONTESTS, *COSTS], default=[*CONTESTS, *COSTS]
+    )
+    names = [w.name for workloads in CONTESTS.values() for w in workloads]
+    parser.add_argument(
+        "--only", nargs="+", choices=names, metavar="WORKLOAD", help="run just these"
+    )
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument("--peers", nargs="*", choices=peers.NAMES, default=list(peers.NAMES))
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument(
+        "--out", type=Path, default=Path("build/bench"), help="folder for the JSON and the chart"
+    )
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[w.name for w in WORKLOADS])
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["f32", "bf16"])
-    parser.add_argument("--rounds", type=int, default=9)
-    options = parser.parse_args()
+    options, info = parse(), bandattn.info()
+    loaded = peers.load(options.peers)
+    versions = {name: peer.VERSION for name, peer in loaded.items()}
+    results: dict[str, Any] = {
+        "version": 1,
+        "cpu": cpu_name(),
+        "bandattn": asdict(info),
+        "peers": versions,
+    }
+    title = f"{results['cpu']}, {info.isa}, {info.num_threads} threads"
+    print(title, versions)
+    options.out.mkdir(parents=True, exist_ok=True)
 
-    print(bandattn.info(), "against torch", torch.__version__)
-    for w in WORKLOADS:
-        for name in options.dtypes if not options.only or w.name in options.only else ():
-            q, k, v = w.tensors(DTYPES[name])
-            sinks = torch.randn(w.heads) if w.sinks else None
-            views = (x.transpose(1, 2) for x in (q, k, v))
-            ours = partial(bandattn.attention, *views, sinks=sinks, **w.band)
-            times = alternate({"ours": ours, "torch": torch_run(w, q, k, v)}, options.rounds)
-            seconds, ratio = median(times["ours"]), median_ratio(times["torch"], times["ours"])
-            print(
-                f"{w.name:15} {name:5} {seconds * 1e3:8.3f} ms {w.flop / seconds / 1e9:6.1f} GFLOP/s"
-                f" {ratio:6.2f}x torch",
-                flush=True,
-            )
+    def keep(suite: str, row: dict[str, Any], line: str) -> None:
+        print(line, flush=True)
+        results.setdefault(suite, []).append(row)
+        draft = options.out / "results.tmp"
+        draft.write_text(json.dumps(results, indent=1))
+        draft.replace(options.out / "results.json")
+
+    for suite in options.suites:
+        if suite in COSTS and not options.only:
+            print(f"\n| {suite.capitalize()} | Figure |\n|---|--:|")
+            for name, value in COSTS[suite](2 * options.rounds + 1):
+                keep(suite, {"name": name, "value": value}, f"| {name} | {value:.2f} |")
+        workloads = [
+            w for w in CONTESTS.get(suite, []) if not options.only or w.name in options.only
+        ]
+        problems = list(product(workloads, options.dtypes))
+        if problems:
+            print(f"\n{report.HEADER}")
+        for n, (w, dtype) in enumerate(problems):
+            if sys.stderr.isatty():
+                print(f"[{n + 1}/{len(problems)}] {w.name} {dtype}", end="\r", file=sys.stderr)
+            row = contest(Problem(w, dtype), loaded, options.rounds)
+            keep(suite, row, report.markdown(row))
+
+    if "main" in results and loaded:
+        report.draw(results["main"], title, options.out / "speed.png")
+    print(f"\nresults are in {options.out}")
 
 
 if __name__ == "__main__":

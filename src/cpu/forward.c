@@ -7,13 +7,15 @@
 #include "runtime/float_mode.h"
 
 typedef struct job {
+    _Atomic int64_t next_task;
+    char own_cache_line[BA_LINE - sizeof(int64_t)];
     ba_shared shared;
     ba_kernels kernels;
     ba_plan_limits limits;
     ba_plan plan;
     char *workers;
     size_t worker_bytes;
-    _Alignas(BA_LINE) _Atomic int64_t next_task;
+
 } job;
 
 static ba_worker lay_out_worker(const job *j, ba_arena *arena) {

@@ -13,7 +13,7 @@ typedef struct span {
 } span;
 
 /* Gives half of the span to a new thread, or runs it here if none can be had. */
-static void *run_span(void *argument) {
+static void *run_span(void *argument) { // NOLINT(misc-no-recursion): 12 levels at most
     const span *s = argument;
     if (s->count == 1) {
         s->task(s->data, s->first);

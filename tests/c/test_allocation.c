@@ -9,14 +9,16 @@ void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_memalign(si
 
 static _Atomic int allocations;
 
-#define COUNTED(name, parameters, call)  \
-    BANDATTN_API void *name parameters { \
-        allocations++;                   \
-        return call;                     \
-    }
-COUNTED(malloc, (size_t size), __libc_malloc(size))
-COUNTED(calloc, (size_t count, size_t size), __libc_calloc(count, size))
-COUNTED(aligned_alloc, (size_t alignment, size_t size), __libc_memalign(alignment, size))
+static void *counted(void *memory) {
+    allocations++;
+    return memory;
+}
+
+BANDATTN_API void *malloc(size_t size) { return counted(__libc_malloc(size)); }
+BANDATTN_API void *calloc(size_t count, size_t size) { return counted(__libc_calloc(count, size)); }
+BANDATTN_API void *aligned_alloc(size_t alignment, size_t size) {
+    return counted(__libc_memalign(alignment, size));
+}
 
 static int allocations_in_a_step(call *c, const bandattn_append_args *append) {
     const int before = allocations;

@@ -60,7 +60,7 @@ static void any_neighbours(void) {
                                       &part.args.mask};
         bandattn_per_seq *lengths[] = {&part.band.q_offset, &part.band.q_len, &part.band.kv_start,
                                        &part.band.kv_len, &part.band.kv_origin};
-        for (int i = 0; i < COUNT(batched); i++) {
+        for (int i = 0; i < 5; i++) {
             *batched[i] = own_part(*batched[i], 4, b);
             lengths[i]->each = own_part(lengths[i]->each, 1, b);
         }

@@ -32,7 +32,7 @@ static call widened(const call *c, int64_t copies) {
     bandattn_tensor *q = &wide.args.q, *per_head[] = {&wide.args.sinks, &wide.args.alibi_slopes};
     const int64_t heads = q->shape[2] * copies;
     *q = TENSOR(q->dtype, PLAIN, q->shape[0], q->shape[1], heads, q->shape[3]);
-    for (int i = 0; i < COUNT(per_head); i++) {
+    for (int i = 0; i < 2; i++) {
         const bandattn_tensor one = *per_head[i];
         if (one.dtype) *per_head[i] = TENSOR(one.dtype, PLAIN, heads);
         for (int64_t h = 0; one.dtype && h < heads; h++)

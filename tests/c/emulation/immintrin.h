@@ -136,7 +136,7 @@ SOFT float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0
 HALVES(_mm512_cvtne2ps_pbh(__m512 a, __m512 b), ba_to_bf16(flushed(i < 16 ? b.f[i] : a.f[i - 16])))
 
 /* AMX. Any use of a tile that the hardware would fault on aborts. */
-void _tile_loadconfig(const void *config);
+void _tile_loadconfig(const void *given);
 void _tile_release(void);
 void _tile_zero(int tile);
 void _tile_loadd(int tile, const void *base, long stride);

@@ -18,7 +18,7 @@ bool check_that(bool holds, const char *file, int line, const char *format, ...)
     printf("  %s:%d (seed %" PRIu64 "): ", strrchr(file, '/') + 1, line, last_seed);
     va_list values;
     va_start(values, format);
-    vprintf(format, values);
+    vprintf(format, values); // NOLINT(clang-analyzer-valist.Uninitialized): a false alarm
     va_end(values);
     printf("\n");
     return false;

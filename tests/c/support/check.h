@@ -6,7 +6,7 @@
 
 #include "core/dtype.h"
 
-#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+#define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
 /* Write the condition so that NaN makes it false. */
 #define CHECK(condition, ...) check_that(condition, __FILE__, __LINE__, __VA_ARGS__)

@@ -1,0 +1,55 @@
+"""The hardware's ceilings, and the memory that a call takes."""
+
+import ctypes
+import platform
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import bandattn
+
+from .timing import SETTLE
+
+_ISAS = ["", "portable", "avx2", "avx512", "amx", "neon"]
+_ceilings = ctypes.CDLL(str(Path(__file__).parents[1] / "build/release/bench/libbench_ceiling.so"))
+_ceilings.bench_compute_ceiling.restype = _ceilings.bench_read_ceiling.restype = ctypes.c_double
+
+
+def compute_ceiling(dtype: str, threads: int) -> float:
+    """FLOP/s of the units that our prefill kernel uses for the type."""
+    isa = bandattn.info().isa
+    time.sleep(SETTLE)
+    return float(
+        _ceilings.bench_compute_ceiling(
+            _ISAS.index("avx512" if isa == "amx" and dtype != "bf16" else isa), threads
+        )
+    )
+
+
+def read_ceiling(threads: int) -> float:
+    """Bytes/s."""
+    time.sleep(SETTLE)
+    return float(_ceilings.bench_read_ceiling(_ISAS.index(bandattn.info().isa), threads))
+
+
+def cpu_name() -> str:
+    fields = dict(re.findall(r"^(.+?)\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    if "model name" not in fields:
+        return platform.machine()
+    return (
+        f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
+    )
+
+
+def _status(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def peak_growth(run: Callable[[], Any]) -> tuple[Any, int]:
+    """The result of a call, and the most bytes by which the process grew during it."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _status("VmRSS")
+    return run(), _status("VmHWM") - before

@@ -1,0 +1,96 @@
+"""ggml's CPU back end, with its flash attention on and off. GGML_PREFIX says where it is installed."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Iterator
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t
+from ctypes import c_void_p as pointer
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..workloads import Problem
+from . import Form
+
+_library = ctypes.CDLL(
+    str(Path(os.environ.get("GGML_PREFIX", "build/ggml"), "lib/libggml-cpu.so").absolute())
+)
+_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
+_MOST_SCORES = 1 << 29  # without flash attention, all are stored twice
+
+
+class _Arena(ctypes.Structure):
+    _fields_ = (("size", c_size_t), ("buffer", pointer), ("no_alloc", c_bool))
+
+
+def _call(name: str, *arguments: Any) -> pointer:
+    function = getattr(_library, f"ggml_{name}")
+    function.restype = pointer
+    return pointer(function(*arguments))
+
+
+VERSION = (ctypes.cast(_call("version"), c_char_p).value or b"").decode()
+
+
+def _tensor(context: pointer, x: Tensor) -> pointer:
+    x = x.contiguous()
+    sizes = [c_int64(n) for n in (*reversed(x.shape), 1, 1)][:4]
+    tensor = _call("new_tensor_4d", context, _TYPES[x.dtype], *sizes)
+    ctypes.memmove(_call("get_data", tensor), x.data_ptr(), x.nbytes)
+    return tensor
+
+
+def _form(p: Problem, flash: bool, folded: bool, threads: int) -> Form:
+    w, q = p.w, (p.folded_q if folded else p.q).float()
+    scores = w.batch * w.heads * w.sq * w.sk
+    size = (
+        3 * q.nbytes + 2 * p.k.nbytes + 2 * w.sq * w.sk + (0 if flash else 8 * scores) + (1 << 24)
+    )
+    context = _call("init", _Arena(size, None, False))
+    mask = None if w.sees_all else _tensor(context, p.bias(torch.float16))
+    queries, keys, scale = _tensor(context, q), _tensor(context, p.k), c_float(w.dim**-0.5)
+    if flash:
+        out = _call(
+            "flash_attn_ext",
+            context,
+            queries,
+            keys,
+            _tensor(context, p.v),
+            mask,
+            scale,
+            c_float(0),
+            c_float(0),
+        )
+    else:
+        dots = _call("mul_mat", context, keys, queries)
+        weights = _call("soft_max_ext", context, dots, mask, scale, c_float(0))
+        out = _call("mul_mat", context, _tensor(context, p.v.mT), weights)
+    graph, backend = _call("new_graph", context), _call("backend_cpu_init")
+    _call("build_forward_expand", graph, out)
+    _call("backend_cpu_set_n_threads", backend, c_int(threads))
+
+    def output(_: object) -> Tensor:
+        batch, heads, tokens, _ = q.shape
+        result = torch.empty(
+            (batch, tokens, heads, p.v.shape[3]) if flash else (batch, heads, tokens, p.v.shape[3])
+        )
+        ctypes.memmove(result.data_ptr(), _call("get_data", out), result.nbytes)
+        return result.transpose(1, 2) if flash else result
+
+    name = ("flash" if flash else "matmul") + ", folded" * folded
+    form = Form(name, partial(_library.ggml_backend_graph_compute, backend, graph), output)
+    weakref.finalize(form, _call, "backend_free", backend)
+    weakref.finalize(form, _call, "free", context)
+    return form
+
+
+def forms(p: Problem, threads: int) -> Iterator[Form]:
+    w = p.w
+    for folded in (False, True) if w.sees_all and w.heads > w.kv_heads else (False,):
+        yield _form(p, True, folded, threads)
+        if w.batch * w.heads * w.sq * w.sk <= _MOST_SCORES:
+            yield _form(p, False, folded, threads)
