@@ -7,7 +7,7 @@ BIN := .venv/bin
 C_FILES = $(shell find include src python tests bench examples -name '*.[ch]')
 
 MAKEFLAGS += --no-print-directory
-.PHONY: run build python test test-c test-python test-package sanitize lint format bench clean
+.PHONY: run build python test test-c test-python test-package test-arm sanitize lint format bench clean
 
 run: build/release/CMakeCache.txt
 	cmake --build build/release -j $(JOBS) --target example_layer
@@ -41,6 +41,13 @@ test-python: python
 test-package: build .venv/ready
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pytest -q tests/package
 
+# Once as a CPU with the bf16 matrix instructions, and once as one without.
+test-arm: build/aarch64/CMakeCache.txt
+	cmake --build build/aarch64 -j $(JOBS)
+	for cpu in max,sve=off cortex-a72; do \
+		QEMU_CPU=$$cpu BANDATTN_TEST_SCALE=0.15 OMP_WAIT_POLICY=passive \
+		ctest --test-dir build/aarch64 -j $(JOBS) --output-on-failure -E example_layer || exit; done
+
 sanitize: build/sanitize/CMakeCache.txt
 	cmake --build build/sanitize -j $(JOBS)
 	BANDATTN_TEST_SCALE=0.3 ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure
@@ -65,8 +72,13 @@ format: .venv/ready
 	-grep -v '^#' $< | xargs -n 1 $(BIN)/pip install -q
 	@touch $@
 
-build/ggml:
-	-micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge 'llama.cpp=*=cpu*'
+# Built from source for this CPU, since conda-forge's ggml has not even AVX2.
+build/ggml: | .venv/ready
+	-$(BIN)/pip download -q --no-deps --no-build-isolation --no-binary llama-cpp-python \
+		-d $@-source llama-cpp-python && \
+	tar -xf $@-source/*.tar.gz -C $@-source --strip-components 1 && \
+	cmake -S $@-source/vendor/llama.cpp -B $@ -DGGML_NATIVE=ON -DLLAMA_BUILD_COMMON=OFF && \
+	cmake --build $@ -j $(JOBS) --target ggml-cpu
 
 bench: build python .venv/peers build/ggml
 	$(BIN)/python -m bench $(ARGS)

@@ -31,7 +31,7 @@ def _trial(p: Problem, form: Form, with_sinks: bool) -> Entry:
     start = time.perf_counter()
     result, growth = peak_growth(form.run)
     seconds = time.perf_counter() - start
-    out = form.output(result).reshape(*p.q.shape[:3], -1)
+    out = form.output(result).reshape(*p.q.shape[:3], -1)[..., : p.v.shape[3]]
     if seconds < SLOW:
         seconds = min(seconds_per_call(form.run) for _ in range(2))
     error = p.error(out, p.sinks if with_sinks else None)

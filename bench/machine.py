@@ -17,21 +17,22 @@ _ceilings = ctypes.CDLL(str(Path(__file__).parents[1] / "build/release/bench/lib
 _ceilings.bench_compute_ceiling.restype = _ceilings.bench_read_ceiling.restype = ctypes.c_double
 
 
-def compute_ceiling(dtype: str, threads: int) -> float:
-    """FLOP/s of the units that our prefill kernel uses for the type."""
-    isa = bandattn.info().isa
+def _rate(loop: Callable[[int, int], float], isa: str, threads: int) -> float:
     time.sleep(SETTLE)
-    return float(
-        _ceilings.bench_compute_ceiling(
-            _ISAS.index("avx512" if isa == "amx" and dtype != "bf16" else isa), threads
-        )
-    )
+    loop(_ISAS.index(isa), threads)  # wakes the threads
+    return loop(_ISAS.index(isa), threads)
+
+
+def compute_ceiling(dtype: str, threads: int) -> float:
+    """FLOP/s of AMX for bf16 where there is AMX, and else of f32 FMA."""
+    isa = bandattn.info().isa
+    isa = "avx512" if isa == "amx" and dtype != "bf16" else isa
+    return _rate(_ceilings.bench_compute_ceiling, isa, threads)
 
 
 def read_ceiling(threads: int) -> float:
     """Bytes/s."""
-    time.sleep(SETTLE)
-    return float(_ceilings.bench_read_ceiling(_ISAS.index(bandattn.info().isa), threads))
+    return _rate(_ceilings.bench_read_ceiling, bandattn.info().isa, threads)
 
 
 def cpu_name() -> str:

@@ -49,7 +49,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   bandattn_kernels(bandattn_avx512 avx512 VEC AVX512 FLAGS ${avx512})
   bandattn_kernels(bandattn_amx amx VEC AVX512 SOURCES amx.c
                    FLAGS ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
-  list(APPEND bandattn_parts bandattn_avx2 bandattn_avx512 bandattn_amx)
+  bandattn_kernels(bandattn_avx512_bf16 avx512 VEC AVX512 SOURCES avx512_bf16.c
+                   FLAGS ${avx512} -mavx512bf16)
+  list(APPEND bandattn_parts bandattn_avx2 bandattn_avx512 bandattn_avx512_bf16 bandattn_amx)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  set(bandattn_arm ON)
+  bandattn_kernels(bandattn_neon neon VEC NEON)
+  bandattn_kernels(bandattn_neon_bf16 neon VEC NEON SOURCES neon_bf16.c FLAGS -march=armv8.2-a+bf16)
+  list(APPEND bandattn_parts bandattn_neon bandattn_neon_bf16)
 endif()
 
 function(bandattn_library target type)

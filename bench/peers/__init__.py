@@ -17,7 +17,7 @@ class Form:
     name: str
     run: Callable[[], Any]
     output: Callable[[Any], Tensor]
-    """From what `run` returned to a tensor that reshapes to (B, H, Sq, Dv)."""
+    """From what `run` returned to a tensor that reshapes to (B, H, Sq, Dv or more)."""
 
 
 def load(names: list[str]) -> dict[str, ModuleType]:

@@ -1,7 +1,6 @@
-"""ggml's CPU back end, with its flash attention on and off. GGML_PREFIX says where it is installed."""
+"""ggml's CPU back end, with its flash attention on and off. `make bench` builds it."""
 
 import ctypes
-import os
 import weakref
 from collections.abc import Iterator
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t
@@ -16,9 +15,7 @@ from torch import Tensor
 from ..workloads import Problem
 from . import Form
 
-_library = ctypes.CDLL(
-    str(Path(os.environ.get("GGML_PREFIX", "build/ggml"), "lib/libggml-cpu.so").absolute())
-)
+_library = ctypes.CDLL(str(Path(__file__).parents[2] / "build/ggml/bin/libggml-cpu.so"))
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
 _MOST_SCORES = 1 << 29  # without flash attention, all are stored twice
 

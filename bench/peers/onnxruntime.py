@@ -86,8 +86,8 @@ def forms(p: Problem, threads: int) -> Iterator[Form]:
             kv_num_heads=w.kv_heads,
             local_window_size=w.window or -1,
         )
-    if w.sees_all and p.dtype == "f32":
-        inputs = {"q": _by_token(p.folded_q), "k": p.k, "v": p.v}
+    if w.sees_all and p.dtype == "f32":  # it needs Dv == D
+        inputs = {"q": _by_token(p.folded_q), "k": p.k, "v": p.k if w.v_dim else p.v}
         yield _form("MultiHeadAttention", inputs, threads, w.kv_heads, num_heads=w.kv_heads)
     if w.sees_all:
         yield _form("Attention", {"q": p.folded_q, "k": p.k, "v": p.v}, threads, 0)

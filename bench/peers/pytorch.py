@@ -21,7 +21,7 @@ def forms(p: Problem, threads: int) -> Iterator[Form]:
             yield Form(
                 "folded, V = K",
                 partial(sdpa, p.folded_q, p.k, p.k),
-                lambda out: out[..., : w.v_dim],
+                lambda out: out,
             )
     elif w.is_plain_causal:
         yield Form(

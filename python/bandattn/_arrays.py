@@ -7,6 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from . import _core
+
+# So large an array is new memory, whose page faults can take a quarter of a windowed prefill's time.
+# NumPy asks for huge pages by itself, from this size on.
+_FRESH_FROM_THE_SYSTEM = 4 << 20
+
 
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
@@ -59,7 +65,10 @@ def empty(like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
     """A new array of the same library as `like`, and of its type unless one is named."""
     if isinstance(like, np.ndarray):
         return np.empty(shape, dtype or like.dtype)
-    return like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
+    tensor = like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
+    if tensor.nbytes >= _FRESH_FROM_THE_SYSTEM and tensor.is_cpu:
+        _core.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 def lse_shape(q: Any) -> tuple[int, ...]:

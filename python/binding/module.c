@@ -3,6 +3,7 @@
 #include "arguments.h"
 
 #include <stddef.h>
+#include <sys/mman.h>
 
 /* A field whose key is the member's name. */
 #define FIELD(type, path, name, kind) \
@@ -129,6 +130,21 @@ static PyObject *merge(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return result;
 }
 
+/* ---- Memory ---- */
+
+/* Takes the address and size of a fresh output. It is only advice, so it cannot fail. */
+static PyObject *advise_huge_pages(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_ssize_t address, size;
+    if (!PyArg_ParseTuple(arguments, "nn", &address, &size)) return NULL;
+#ifdef MADV_HUGEPAGE
+    const Py_ssize_t huge = 2 << 20, skipped = -address & (huge - 1);
+    if (size - skipped >= huge)
+        (void)madvise((void *)(address + skipped), (size_t)((size - skipped) / huge * huge),
+                      MADV_HUGEPAGE);
+#endif
+    Py_RETURN_NONE;
+}
+
 /* ---- The default context ---- */
 
 static PyObject *set_num_threads(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -156,6 +172,7 @@ PyMODINIT_FUNC PyInit__core(void) {
                                     {"reference", reference, METH_O, NULL},
                                     {"weights", weights, METH_O, NULL},
                                     {"key_ranges", key_ranges, METH_O, NULL},
+                                    {"advise_huge_pages", advise_huge_pages, METH_VARARGS, NULL},
                                     {"set_num_threads", set_num_threads, METH_VARARGS, NULL},
                                     {"info", info, METH_NOARGS, NULL},
                                     {0}};

@@ -17,7 +17,7 @@ typedef struct ba_scoring {
     double unit;
     float to_log2;
     float q_scale;    /* +-2^n, with the sign of the scale, so that the largest dot is the best */
-    float dot_scale;  /* x per dot product; 1 if there is no softcap, mask or ALiBi */
+    float dot_scale;  /* x per dot product; 1 if there is no softcap, additive mask or ALiBi */
     float bias_scale; /* x per bias */
     float cap_scale;  /* tanh's argument per dot product; 0 if there is no softcap */
     float cap_limit;  /* the dot product at which tanh saturates */
@@ -32,13 +32,14 @@ BA_INLINE ba_scoring ba_scoring_of(const ba_problem *p) {
     /* The queries take over part of a tiny scale, or scale / unit would underflow. */
     const double q_scale = copysign(fabs(p->scale) < 0x1p-60 ? 0x1p-40 : 1.0, p->scale);
     double scale = p->scale / q_scale;
-    ba_scoring s = {scale, 0, (float)q_scale, 1, 0, 0, 0};
+    ba_scoring s = {scale, 0, (float)q_scale, 1, 1, 0, 0};
     if (p->softcap > 0) {
         scale = fmin(scale, p->softcap * FLT_MAX);
         s.cap_scale = ba_normal_float(scale / p->softcap);
         s.cap_limit = ba_normal_float(BA_TANH_LIMIT / s.cap_scale);
     }
-    if (p->softcap > 0 || p->mask.dtype || p->slopes.dtype) {
+    const bool adds = p->mask.dtype && p->mask.dtype != BANDATTN_BOOL;
+    if (p->softcap > 0 || adds || p->slopes.dtype) {
         /* Keeps a bias, a slope times 2^32 and the scale times 2^100 each under 2^126. */
         const int for_bias = p->slopes.dtype ? 34 : 2, for_dot = scale > 1 ? ilogb(scale) - 25 : 0;
         s.unit = ldexp(1.0, for_dot > for_bias ? for_dot : for_bias);

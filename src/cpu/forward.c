@@ -28,6 +28,7 @@ static ba_worker lay_out_worker(const job *j, ba_arena *arena) {
     w.rows = ba_take(arena, rows, sizeof *w.rows);
     w.in_at = ba_take(arena, rows, sizeof *w.in_at);
     w.out_at = ba_take(arena, rows, sizeof *w.out_at);
+    w.next_at = ba_take(arena, rows, sizeof *w.next_at);
     w.lo = ba_take(arena, rows, sizeof *w.lo);
     w.hi = ba_take(arena, rows, sizeof *w.hi);
     w.slopes = ba_take(arena, rows, sizeof *w.slopes);
@@ -54,17 +55,30 @@ static void lay_out(job *j, const ba_problem *p, int max_isa, int32_t threads, b
     j->shared.slots = ba_take(arena, j->limits.slots * j->shared.state_floats, sizeof(float));
 }
 
+/* Returns how many tasks are left after this one, or -1 if there is none. */
+static int64_t draw_task(job *j, ba_task *task) {
+    const int64_t index = j->next_task++;
+    if (index >= j->plan.tasks) return -1;
+    const ba_sequence_plan *plan = task->plan;
+    while (index >= plan->first_task + plan->tasks)
+        plan++;
+    *task = ba_task_of(j->shared.problem, plan, index - plan->first_task);
+    return j->plan.tasks - index - 1;
+}
+
 static void work(void *data, int32_t index) {
     job *j = data;
     ba_arena arena = {j->workers + (size_t)index * j->worker_bytes, 0};
     const ba_worker worker = lay_out_worker(j, &arena);
-    const ba_sequence_plan *plan = j->plan.sequences;
     const ba_float_mode mode = ba_swap_float_mode(BA_KERNEL_FLOAT_MODE);
-    for (int64_t next; (next = j->next_task++) < j->plan.tasks;) {
-        while (next >= plan->first_task + plan->tasks)
-            plan++;
-        const ba_task task = ba_task_of(j->shared.problem, plan, next - plan->first_task);
-        ba_run_task(&j->shared, &worker, &task);
+    ba_task next = {.plan = j->plan.sequences};
+    for (int64_t left = draw_task(j, &next); left >= 0;) {
+        /* Holding the next task allows a prefetch, but near the end it would leave others idle. */
+        const ba_task task = next;
+        const bool early = left > (int64_t)8 * j->plan.workers;
+        if (early) left = draw_task(j, &next);
+        ba_run_task(&j->shared, &worker, &task, early && left >= 0 ? &next : NULL);
+        if (!early) left = draw_task(j, &next);
     }
     ba_swap_float_mode(mode);
 }

@@ -16,11 +16,11 @@ enum {
 static int max_tile_rows(const ba_problem *p, const ba_kernel *kernel) {
     const int64_t fitting =
         (int64_t)kernel->tile_rows * 128 / ba_max(ba_max(p->dim, p->v_dim), 128);
-    return (int)ba_max(fitting / MIN_TILE_ROWS, 1) * MIN_TILE_ROWS;
+    return (int)ba_round_up(ba_max(fitting, MIN_TILE_ROWS), kernel->strip_rows);
 }
 
 ba_plan_limits ba_limits_of(const ba_problem *p, const ba_kernels *kernels, int32_t threads) {
-    const int most = max_tile_rows(p, kernels->prefill);
+    const int most = (int)ba_round_up(max_tile_rows(p, kernels->prefill), BA_ROW_PAD);
     const int64_t rows = ba_round_up(ba_min(p->queries.size * p->group, most), BA_ROW_PAD);
     const bool splits = threads > 1 && p->cache.slots.size > BA_SPLIT_KEYS;
     return (ba_plan_limits){(int)ba_min(rows * p->kv_heads, most),

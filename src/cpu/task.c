@@ -14,7 +14,8 @@ typedef struct run {
     ba_tile tile;
     int64_t first_token;
     int tokens;
-    ba_rows out;
+    ba_rows out, next_q;
+    int next_rows;
     ba_fold_tree tree;
 } run;
 
@@ -38,6 +39,19 @@ static void list_rows(run *r) {
         }
     }
     r->out = (ba_rows){.at = r->w->out_at, .step = p->out.stride[3], .dtype = p->out.dtype};
+}
+
+static void list_next_queries(run *r, const ba_task *next) {
+    const ba_problem *p = r->p;
+    const ba_sequence *seq = &next->plan->seq;
+    int64_t token = seq->q_first + next->first_row / p->group, member = next->first_row % p->group;
+    for (int n = 0; n < next->rows; n++) {
+        r->w->next_at[n] = ba_at(&p->q, seq->index, token, next->first_head * p->group + member, 0);
+        token += ++member == p->group;
+        if (member == p->group) member = 0;
+    }
+    r->next_q = (ba_rows){.at = r->w->next_at, .step = p->q.stride[3], .dtype = p->q.dtype};
+    r->next_rows = next->rows;
 }
 
 static ba_rows input_rows(const run *r, const ba_view *t, int64_t token_step, int64_t head_step) {
@@ -189,7 +203,19 @@ static void place_rows(const run *r, const sight *s, const block *b, ba_step *st
     }
     for (int n = 0; step->slopes && n < r->tile.rows; n++)
         w->position[n] = (float)(r->seq->q_offset + r->first_token + w->rows[n].token - b->start);
-    step->mask.offset = (b->start - r->seq->kv_origin) * r->p->mask.stride[3];
+}
+
+/* A bool mask is mostly true, for padding or a tree of tokens. Such blocks run without it. */
+static void place_mask(const run *r, const block *b, ba_step *step) {
+    const ba_view *mask = &r->p->mask;
+    step->mask.offset = (b->start - r->seq->kv_origin) * mask->stride[3];
+    char *const *rows = r->w->in_at;
+    bool hides = mask->dtype != BANDATTN_BOOL || mask->stride[3] != 1;
+    for (int n = 0; !hides && n < r->tile.rows; n++)
+        if (!n || rows[n] != rows[n - 1])
+            hides =
+                memchr(rows[n] + (step->mask.offset + b->first), 0, (size_t)(b->last - b->first));
+    step->mask.at = hides ? rows : NULL;
 }
 
 static ba_rows cache_rows(const run *r, const ba_view *cache, char *const *at) {
@@ -197,21 +223,25 @@ static ba_rows cache_rows(const run *r, const ba_view *cache, char *const *at) {
                      .offset = r->task->first_head * cache->stride[2],
                      .step = cache->stride[3],
                      .dtype = cache->dtype,
-                     .head_step = cache->stride[2],
-                     .token_step = cache->stride[1]};
+                     .head_step = cache->stride[2]};
 }
 
-static void look_ahead(const run *r, const block *next, ba_step *step) {
-    if (next->first == next->last) {
-        step->ahead[0] = ba_ahead_of(&r->out, 0, r->task->rows, r->tile.v_dim);
-        step->ahead[1] = (ba_ahead){0};
-        step->next_key = step->v.at[step->first] + step->v.offset;
-        return;
-    }
+/* The block's share of `count` rows that are spread over the last keys of the part. */
+static ba_ahead closing_share(const sight *s, const block *b, const ba_rows *rows, int count,
+                              int channels) {
+    const int64_t span = ba_min(ba_range_size(s->any), BA_MAX_BLOCK),
+                  start = s->any.hi - span - b->start;
+    return ba_ahead_of(rows, (int)(ba_max(b->first - start, 0) * count / span),
+                       (int)(ba_max(b->last - start, 0) * count / span), channels);
+}
+
+static void look_ahead(const run *r, const sight *s, const block *b, const block *next,
+                       ba_step *step) {
     const ba_rows k = cache_rows(r, &r->p->k, next->k), v = cache_rows(r, &r->p->v, next->v);
-    step->ahead[0] = ba_ahead_of(&k, next->first, next->last, r->tile.dim);
-    step->ahead[1] = ba_ahead_of(&v, next->first, next->last, r->tile.v_dim);
-    step->next_key = k.at[next->first] + k.offset;
+    step->ahead[BA_OUTPUTS] = closing_share(s, b, &r->out, r->task->rows, r->tile.v_dim);
+    step->ahead[BA_NEXT_QUERIES] = closing_share(s, b, &r->next_q, r->next_rows, r->tile.dim);
+    step->ahead[BA_NEXT_KEYS] = ba_ahead_of(&k, next->first, next->last, r->tile.dim);
+    step->ahead[BA_NEXT_VALUES] = ba_ahead_of(&v, next->first, next->last, r->tile.v_dim);
 }
 
 static void attend_part(run *r, int part, ba_step step) {
@@ -227,7 +257,8 @@ static void attend_part(run *r, int part, ba_step step) {
         step.k = cache_rows(r, &r->p->k, b->k);
         step.v = cache_rows(r, &r->p->v, b->v);
         place_rows(r, &s, b, &step);
-        look_ahead(r, &blocks[turn ^ 1], &step);
+        if (r->p->mask.dtype) place_mask(r, b, &step);
+        look_ahead(r, &s, b, &blocks[turn ^ 1], &step);
         r->kernel->step(&r->tile, &step);
     }
 }
@@ -285,7 +316,8 @@ static void clear_padding(const ba_problem *p, const ba_sequence *seq) {
     }
 }
 
-void ba_run_task(const ba_shared *shared, const ba_worker *worker, const ba_task *task) {
+void ba_run_task(const ba_shared *shared, const ba_worker *worker, const ba_task *task,
+                 const ba_task *next) {
     const ba_problem *p = shared->problem;
     if (task->padding) {
         clear_padding(p, &task->plan->seq);
@@ -300,9 +332,11 @@ void ba_run_task(const ba_shared *shared, const ba_worker *worker, const ba_task
              .kernel = task->plan->kernel,
              .tile = {task->heads, head_rows, task->heads * head_rows, p->dim, p->v_dim, p->k.dtype,
                       p->v.dtype, shared->scoring},
-             .first_token = task->first_row / p->group};
+             .first_token = task->first_row / p->group,
+             .next_q.at = worker->next_at};
     r.tokens = (int)((task->first_row + task->rows - 1) / p->group - r.first_token + 1);
     list_rows(&r);
+    if (next && !next->padding) list_next_queries(&r, next);
     attend(&r);
     if (task->plan->piece_count == 1 || join_pieces(&r)) store_rows(&r);
 }

@@ -24,12 +24,15 @@ typedef struct ba_worker {
     ba_range *keys; /* by token: what it sees of the current part of the band */
     char **in_at;   /* in q, and once that is packed, in the mask */
     char **out_at;
+    char **next_at; /* in q, for the next task */
     float *lo, *hi, *slopes, *position;
     void *scratch;
     float *queries;
     float *states; /* one for each level of the fold tree */
 } ba_worker;
 
-void ba_run_task(const ba_shared *shared, const ba_worker *worker, const ba_task *task);
+/* `next`, which may be NULL, is the worker's following task, whose queries this one prefetches. */
+void ba_run_task(const ba_shared *shared, const ba_worker *worker, const ba_task *task,
+                 const ba_task *next);
 
 #endif

@@ -10,12 +10,17 @@
 
 static bool has(unsigned word, unsigned bits) { return (word & bits) == bits; }
 
+static bool has_avx512_bf16(void) {
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, BIT(5));
+}
+
 int ba_cpu_detect(void) {
     const unsigned fma_osxsave_avx_f16c = BIT(12) | BIT(27) | BIT(28) | BIT(29); /* 1: ecx */
     const unsigned avx2 = BIT(5);                                                /* 7: ebx */
     const unsigned avx512_f_dq_bw_vl = BIT(16) | BIT(17) | BIT(30) | BIT(31);    /* 7: ebx */
     const unsigned amx_bf16_tile = BIT(22) | BIT(24);                            /* 7: edx */
-    const unsigned avx512_bf16 = BIT(5);                                         /* 7.1: eax */
+
     /* The registers that the operating system saves, in XCR0. */
     const unsigned ymm = BIT(1) | BIT(2), zmm = BIT(5) | BIT(6) | BIT(7), tmm = BIT(17) | BIT(18);
 
@@ -26,15 +31,29 @@ int ba_cpu_detect(void) {
     if (!has(saved, ymm) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, avx2))
         return BANDATTN_ISA_PORTABLE;
     if (!has(saved, zmm) || !has(b, avx512_f_dq_bw_vl)) return BANDATTN_ISA_AVX2;
-    if (!has(saved, tmm) || !has(d, amx_bf16_tile) || !__get_cpuid_count(7, 1, &a, &b, &c, &d) ||
-        !has(a, avx512_bf16))
+    if (!has(saved, tmm) || !has(d, amx_bf16_tile) || !has_avx512_bf16())
         return BANDATTN_ISA_AVX512;
     return BANDATTN_ISA_AMX;
 }
 
+/* Intel's cores have VDPBF16PS too, but at half the rate of an FMA. */
+bool ba_cpu_has_fast_bf16(void) {
+    unsigned a, b, c, d;
+    return __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx && has_avx512_bf16();
+}
+
+#elif defined(__aarch64__) && defined(__linux__)
+
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+
+int ba_cpu_detect(void) { return BANDATTN_ISA_NEON; }
+bool ba_cpu_has_fast_bf16(void) { return getauxval(AT_HWCAP2) & HWCAP2_BF16; }
+
 #else
 
 int ba_cpu_detect(void) { return BANDATTN_ISA_PORTABLE; }
+bool ba_cpu_has_fast_bf16(void) { return false; }
 
 #endif
 

@@ -5,13 +5,22 @@
 #include "runtime/cpu.h"
 
 static int detected;
-static bool amx_granted;
+static bool fast_bf16, amx_granted;
+static pthread_once_t detect_once = PTHREAD_ONCE_INIT, amx_once = PTHREAD_ONCE_INIT;
 
-static void detect(void) { detected = ba_cpu_detect(); }
+static void detect(void) {
+    detected = ba_cpu_detect();
+    fast_bf16 = ba_cpu_has_fast_bf16();
+}
+
 static void request_amx(void) { amx_granted = ba_cpu_request_amx(); }
 
+bool ba_usable_fast_bf16(void) {
+    pthread_once(&detect_once, detect);
+    return fast_bf16;
+}
+
 int ba_usable_isa(int cap, bool wants_amx) {
-    static pthread_once_t detect_once = PTHREAD_ONCE_INIT, amx_once = PTHREAD_ONCE_INIT;
     pthread_once(&detect_once, detect);
     if (cap && (cap == BANDATTN_ISA_NEON) != (detected == BANDATTN_ISA_NEON))
         return BANDATTN_ISA_PORTABLE; /* all that two architectures share */

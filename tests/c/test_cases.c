@@ -48,7 +48,7 @@ static call widened(const call *c, int64_t copies) {
     return wide;
 }
 
-/* Holds for the reference, both vector kernels and, within bf16's rounding, for AMX. */
+/* Holds for the reference, both vector kernels and, within bf16's rounding, for a bf16 kernel. */
 static void expect(call *c, int line, bool lse, bandattn_tensor wanted) {
     call own = with_new_outputs(c);
     check_that(!bandattn_reference(args_of(&own), NULL), __FILE__, line, "the reference refused");
@@ -59,7 +59,7 @@ static void expect(call *c, int line, bool lse, bandattn_tensor wanted) {
     call wide = widened(c, 17);
     attend(&wide);
     compare(&wide, line, lse, &wanted, 17, 1e-6);
-    if (test_isa != BANDATTN_ISA_AMX) return;
+    if (!test_rounds_to_bf16) return;
     wide = with_new_outputs(&wide);
     wide.args.compute = BF16;
     attend(&wide);

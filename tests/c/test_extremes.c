@@ -3,7 +3,8 @@
 
 #include "support/accuracy.h"
 
-/* Each test runs on the decode kernel, the prefill kernel and, where there is one, AMX. */
+/* Each test runs on the decode kernel, the prefill kernel and, where there is one, the bf16 kernel.
+ */
 enum { VARIANTS = 3, KEYS = 600, BEST = 555 };
 
 /* One channel: the query is q, key BEST is `best` and the others are `rest`. V is the key's number
@@ -26,8 +27,7 @@ static void check_exact(call *c, int line) {
     call exact = with_new_outputs(c);
     attend(c);
     CHECK(!bandattn_reference(args_of(&exact), NULL), "the reference refused");
-    const double tolerance =
-        c->args.compute == BF16 && test_isa == BANDATTN_ISA_AMX ? 0x1p-8 : 2e-6;
+    const double tolerance = c->args.compute == BF16 && test_rounds_to_bf16 ? 0x1p-8 : 2e-6;
     for (int64_t n = 0; n < count_of(&c->args.out); n++) {
         const double out = get(&c->args.out, n), wanted = get(&exact.args.out, n);
         const double lse = get(&c->args.lse, n), wanted_lse = get(&exact.args.lse, n);

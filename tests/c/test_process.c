@@ -116,5 +116,5 @@ int main(int argc, char **argv) {
     unsetenv("BANDATTN_ISA");
     const test tests[] = {TEST(other_processes), TEST(a_fork_after_threads)};
     /* qemu 7.2 aborts when a child of a threaded process starts a thread. */
-    return run_once(tests, expected_isa ? 1 : COUNT(tests));
+    return run_once(tests, expected_isa || getenv("QEMU_CPU") ? 1 : COUNT(tests));
 }

@@ -11,7 +11,7 @@ enum {
     DOT_KEYS = 4,
     VALUE_KEYS = 8,
     PAIR = 2 * VEC,
-    AHEAD = 16, /* keys between a prefetch and its use */
+    AHEAD = 32, /* keys between a prefetch and its use */
     STRIDED = 0 /* in place of a type: rows whose channels do not lie side by side */
 };
 
@@ -27,15 +27,16 @@ typedef struct key_group {
 
 /* A group that runs past the step repeats the last key. After `rows`, the kernel reads `then`. */
 INLINE key_group group_at(const ba_step *step, const ba_rows *rows, int j, const int count,
-                          const char *then, ptrdiff_t token_step) {
+                          const ba_ahead *then) {
     key_group g = {.step = rows->step, .dtype = rows->dtype};
     UNROLL
     for (int i = 0; i < count; i++)
         g.at[i] = row_at(rows, min_int(j + i, step->last - 1), 0);
     const int beyond = j + AHEAD - step->last;
-    const uintptr_t target = beyond < 0 ? (uintptr_t)row_at(rows, j + AHEAD, 0)
-                                        : (uintptr_t)then + (uintptr_t)(beyond * token_step);
-    g.ahead = target - (uintptr_t)g.at[0];
+    const char *target = beyond < 0            ? row_at(rows, j + AHEAD, 0)
+                         : beyond < then->rows ? then->at[beyond] + then->offset
+                                               : g.at[0];
+    g.ahead = (uintptr_t)target - (uintptr_t)g.at[0];
     return g;
 }
 
@@ -100,9 +101,9 @@ INLINE void dot_rows(float *scores, const float *q, int dim, const key_group *g,
 INLINE void dot_keys_as(const ba_tile *tile, const ba_step *step, const int32_t dtype) {
     const int dim = tile->dim, heads = tile->heads, rows = tile->head_rows;
     const ptrdiff_t head_step = step->k.head_step;
+    const ba_ahead values = ba_ahead_of(&step->v, step->first, step->last, tile->v_dim);
     for (int j = step->first; j < step->last; j += DOT_KEYS) {
-        const key_group g = group_at(step, &step->k, j, DOT_KEYS, row_at(&step->v, step->first, 0),
-                                     step->v.token_step);
+        const key_group g = group_at(step, &step->k, j, DOT_KEYS, &values);
         const float *q = step->queries;
         float *scores = (float *)step->scratch + (j - step->first);
         for (int head = 0; head < heads; head++) {
@@ -168,7 +169,7 @@ static __attribute__((noinline)) void weigh_rows(const ba_tile *tile, const ba_s
             sum = vec_add(sum, weight);
         }
 
-        if (top > old && old > -INFINITY) {
+        if (top > old && old != -INFINITY) {
             float decay[VEC], *out = step->state.out + row * padded(tile->v_dim);
             vec_store(decay, weight_of(vec_splat(old), pivot, to_log2));
             step->state.sum[row] *= decay[0];
@@ -221,8 +222,7 @@ INLINE void sum_values_as(const ba_tile *tile, const ba_step *step, const int32_
     const int v_dim = tile->v_dim, heads = tile->heads, rows = tile->head_rows;
     const ptrdiff_t head_step = step->v.head_step;
     for (int j = step->first; j < step->last; j += VALUE_KEYS) {
-        const key_group g =
-            group_at(step, &step->v, j, VALUE_KEYS, step->next_key, step->k.token_step);
+        const key_group g = group_at(step, &step->v, j, VALUE_KEYS, &step->ahead[BA_NEXT_KEYS]);
         const float *weights = (const float *)step->scratch + (j - step->first);
         float *out = step->state.out;
         for (int head = 0; head < heads; head++) {

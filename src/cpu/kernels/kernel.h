@@ -9,6 +9,7 @@
 #include "core/scoring.h"
 
 #define BA_MAX_BLOCK 256
+
 #define BA_ROW_PAD 32     /* arrays with an entry per row have room for a multiple */
 #define BA_CHANNEL_PAD 32 /* packed queries and outputs have room for a multiple */
 
@@ -17,9 +18,13 @@ typedef struct ba_rows {
     char *const *at;
     ptrdiff_t offset, step;
     int32_t dtype;
-    ptrdiff_t head_step;  /* keys and values: to the tile's next head */
-    ptrdiff_t token_step; /* keys and values: usually to the next row; a hint for prefetching */
+    ptrdiff_t head_step; /* keys and values: to the tile's next head */
+
 } ba_rows;
+
+/* What a step may prefetch: towards the end of a task, a share of its outputs and of the next
+ * task's queries; and the next step's keys and values on its first head. */
+enum { BA_OUTPUTS, BA_NEXT_QUERIES, BA_NEXT_KEYS, BA_NEXT_VALUES, BA_AHEAD_LISTS };
 
 /* Memory to prefetch: `bytes` from at[i] + offset on, for i < rows. */
 typedef struct ba_ahead {
@@ -67,9 +72,8 @@ typedef struct ba_step {
     ba_rows mask;          /* an element per key */
     bool mask_is_shared;   /* by all rows, as a padding mask is */
 
-    /* Hints. The next step's keys and values on its first head, or else the outputs. */
-    ba_ahead ahead[2];
-    const char *next_key;
+    ba_ahead ahead[BA_AHEAD_LISTS];
+
 } ba_step;
 
 typedef struct ba_kernel {
@@ -103,7 +107,8 @@ typedef struct ba_converter {
 extern const ba_kernel ba_prefill_portable, ba_decode_portable;
 extern const ba_kernel ba_prefill_avx2, ba_decode_avx2;
 extern const ba_kernel ba_prefill_avx512, ba_decode_avx512;
-extern const ba_kernel ba_prefill_amx;
-extern const ba_converter ba_convert_portable, ba_convert_avx2, ba_convert_avx512;
+extern const ba_kernel ba_prefill_neon, ba_decode_neon;
+extern const ba_kernel ba_prefill_amx, ba_prefill_avx512_bf16, ba_prefill_neon_bf16;
+extern const ba_converter ba_convert_portable, ba_convert_avx2, ba_convert_avx512, ba_convert_neon;
 
 #endif

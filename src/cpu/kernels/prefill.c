@@ -5,131 +5,37 @@
  * strips of the tile. */
 #include "cpu/kernels/strip.h"
 
-enum {
-    BLOCK_KEYS = 128,
-    DEPTH = 128 /* channels of Q per pass, so that a strip's share stays in L1 */
-};
+#define multiply_add vec_fma
+#include "cpu/kernels/product.h"
 
-/* C = A B, or C = diag(decay) C + A B. B and C are matrices of a strip. */
-typedef struct product {
-    float *c;
-    const float *a, *b;
-    ptrdiff_t a_line, a_depth; /* floats between A's elements along each axis */
-    int lines, depth;
-    const float *decay;
-    prefetcher *ahead;
-} product;
-
-INLINE void multiply_lines(const product *p, int line, const int lines, const int vecs) {
-    const float *a = p->a + line * p->a_line, *b = p->b;
-    const ptrdiff_t width = (ptrdiff_t)vecs * VEC;
-    prefetch_turn(p->ahead);
-    vec sum[STRIP_WIDTH][STRIP_VECS];
-    UNROLL
-    for (int i = 0; i < lines * vecs; i++)
-        sum[i / vecs][i % vecs] = vec_splat(0);
-
-#pragma GCC unroll 4
-    for (const float *end = b + p->depth * width; b != end; a += p->a_depth, b += width) {
-        vec rows[STRIP_VECS];
-        UNROLL
-        for (ptrdiff_t v = 0; v < vecs; v++)
-            rows[v] = vec_load(b + v * VEC);
-        UNROLL
-        for (int i = 0; i < lines; i++) {
-            const vec x = vec_splat(a[i * p->a_line]);
-            UNROLL
-            for (int v = 0; v < vecs; v++)
-                sum[i][v] = vec_fma(x, rows[v], sum[i][v]);
-        }
-    }
-
-    float *c = p->c + line * width;
-    UNROLL
-    for (ptrdiff_t v = 0; v < vecs; v++) {
-        const vec decay = p->decay ? vec_load(p->decay + v * VEC) : vec_splat(0);
-        UNROLL
-        for (int i = 0; i < lines; i++) {
-            float *to = c + i * width + v * VEC;
-            vec_store(to, p->decay ? vec_fma(vec_load(to), decay, sum[i][v]) : sum[i][v]);
-        }
-    }
-}
-
-INLINE void multiply_vecs(const product *p, const int vecs) {
-    int line = 0, left = p->lines;
-    /* Two lines have too few sums to hide the FMA's latency, so 8 lines go as 4 + 4, not 6 + 2. */
-    for (; left >= STRIP_WIDTH && left != 8; line += STRIP_WIDTH, left -= STRIP_WIDTH)
-        multiply_lines(p, line, STRIP_WIDTH, vecs);
-    for (; left == 8 || left == 4; line += 4, left -= 4)
-        multiply_lines(p, line, 4, vecs);
-    if (STRIP_WIDTH > 5 && left == 5) multiply_lines(p, line, min_int(5, STRIP_WIDTH), vecs);
-    if (left == 3) multiply_lines(p, line, 3, vecs);
-    if (left == 2) multiply_lines(p, line, 2, vecs);
-    if (left == 1) multiply_lines(p, line, 1, vecs);
-}
-
-INLINE void multiply(const product *p, ptrdiff_t width) {
-    UNROLL
-    for (int vecs = 1; vecs <= STRIP_VECS; vecs++)
-        if (width == (ptrdiff_t)vecs * VEC) multiply_vecs(p, vecs);
-}
+enum { BLOCK_KEYS = 128, GROUP_ROWS = STRIP_ROWS };
 
 typedef struct scratch {
-    float *scores, *bias, *k, *v;
-    prefetcher *ahead;
+    float scores[BLOCK_KEYS * STRIP_ROWS];
+    float bias[BIAS_LINES(BLOCK_KEYS) * STRIP_ROWS];
+    float keys[]; /* and then the values */
 } scratch;
 
 static size_t scratch_bytes(int rows, int dim, int v_dim) {
     (void)rows;
-    const size_t strip = (size_t)(BLOCK_KEYS + BIAS_LINES(BLOCK_KEYS)) * STRIP_ROWS;
-    return sizeof(float) *
-           (strip + (size_t)(BLOCK_KEYS * (panel_stride(dim) + panel_stride(v_dim))));
+    return sizeof(scratch) +
+           sizeof(float) * BLOCK_KEYS * (size_t)(panel_stride(dim) + panel_stride(v_dim));
 }
 
-INLINE scratch scratch_at(float *memory, int dim) {
-    scratch s = {.scores = memory};
-    s.bias = s.scores + (ptrdiff_t)BLOCK_KEYS * STRIP_ROWS;
-    s.k = s.bias + (ptrdiff_t)BIAS_LINES(BLOCK_KEYS) * STRIP_ROWS;
-    s.v = s.k + BLOCK_KEYS * panel_stride(dim);
-    return s;
+INLINE float *values_of(const ba_tile *tile, scratch *s) {
+    return s->keys + BLOCK_KEYS * panel_stride(tile->dim);
 }
 
-static __attribute__((noinline)) void dot_keys(const ba_tile *tile, const ba_step *step,
-                                               const scratch *s, column strip, key_span keys) {
-    float ones[STRIP_ROWS];
-    for (int i = 0; i < STRIP_ROWS; i++)
-        ones[i] = 1;
-    const float *queries = (const float *)step->queries + column_offset(strip, tile->dim);
-    const ptrdiff_t stride = panel_stride(tile->dim);
-    for (int d = 0; d < tile->dim; d += DEPTH) {
-        const product p = {.c = s->scores + keys.first * strip.width,
-                           .a = s->k + keys.first * stride + d,
-                           .b = queries + d * strip.width,
-                           .a_line = stride,
-                           .a_depth = 1,
-                           .lines = keys.last - keys.first,
-                           .depth = min_int(DEPTH, tile->dim - d),
-                           .decay = d ? ones : NULL,
-                           .ahead = s->ahead};
-        multiply(&p, strip.width);
-    }
+INLINE float *bias_of(const ba_step *step, int strip) {
+    (void)strip;
+    return ((scratch *)step->scratch)->bias;
 }
 
-static __attribute__((noinline)) void sum_values(const ba_tile *tile, const ba_step *step,
-                                                 const scratch *s, column strip, key_span keys,
-                                                 const float *decay) {
-    const ptrdiff_t stride = panel_stride(tile->v_dim);
-    const product p = {.c = step->state.out + column_offset(strip, tile->v_dim),
-                       .a = s->v + keys.first * stride,
-                       .b = s->scores + keys.first * strip.width,
-                       .a_line = 1,
-                       .a_depth = stride,
-                       .lines = tile->v_dim,
-                       .depth = keys.last - keys.first,
-                       .decay = decay,
-                       .ahead = s->ahead};
-    multiply(&p, strip.width);
+INLINE void stage(const ba_tile *tile, const ba_step *step, const ba_rows *k, const ba_rows *v) {
+    scratch *s = step->scratch;
+    stage_rows(k, step->first, step->last, tile->dim, s->keys, panel_stride(tile->dim));
+    stage_rows(v, step->first, step->last, tile->v_dim, values_of(tile, s),
+               panel_stride(tile->v_dim));
 }
 
 /* Dot products become weights in place. Returns the factor for the sums so far. */
@@ -145,44 +51,30 @@ static __attribute__((noinline)) vec weigh_column(const ba_tile *tile, const ba_
         vec_store(scores + j * c.width, weight);
         sum = vec_add(sum, weight);
     }
-    float *total = step->state.sum + c.row;
-    vec_store(total, vec_fma(vec_load(total), decay, sum));
+    add_to_sums(step, c, decay, sum);
     return decay;
 }
 
-static void step_head(const ba_tile *tile, const ba_step *step, int head) {
-    const int lines = (step->last - step->first) * ((tile->dim + DEPTH - 1) / DEPTH) + tile->v_dim;
-    const int turns = (tile->head_rows + STRIP_ROWS - 1) / STRIP_ROWS * (lines / STRIP_WIDTH + 1);
-    ba_ahead room[2];
-    prefetcher ahead = prefetcher_of(ahead_of_head(tile, step, head, room), turns);
-    scratch s = scratch_at(step->scratch, tile->dim);
-    s.ahead = &ahead;
-
-    bool staged = false;
-    for (int row = head * tile->head_rows; row < (head + 1) * tile->head_rows; row += STRIP_ROWS) {
-        const column strip = column_at(tile, row);
-        const key_span keys = keys_in_band(step, row, (int)strip.width);
-        if (keys.first >= keys.last) continue;
-        if (step->mask.at && !load_bias(step, strip, keys, s.bias)) continue;
-        if (!staged) {
-            const ba_rows k = rows_of_head(&step->k, head), v = rows_of_head(&step->v, head);
-            stage_rows(&k, step->first, step->last, tile->dim, s.k, panel_stride(tile->dim));
-            stage_rows(&v, step->first, step->last, tile->v_dim, s.v, panel_stride(tile->v_dim));
-            staged = true;
-        }
-
-        float decay[STRIP_ROWS];
-        dot_keys(tile, step, &s, strip, keys);
-        for (column c = strip; c.lane < c.width; c.row += VEC, c.lane += VEC)
-            vec_store(decay + c.lane, weigh_column(tile, step, c, keys, s.bias, s.scores + c.lane));
-        sum_values(tile, step, &s, strip, keys, decay);
-    }
+INLINE int turns_of(const ba_tile *tile, key_span keys) {
+    return product_turns(keys.last - keys.first, tile->dim, tile->v_dim);
 }
 
-static void prefill_step(const ba_tile *tile, const ba_step *step) {
-    for (int head = 0; head < tile->heads; head++)
-        step_head(tile, step, head);
+INLINE void attend(const ba_tile *tile, const ba_step *step, int row, key_span keys,
+                   prefetcher *ahead) {
+    scratch *s = step->scratch;
+    const column strip = column_at(tile, row);
+    const int count = keys.last - keys.first;
+    float decay[STRIP_ROWS], *scores = s->scores + keys.first * strip.width;
+    dot_keys(scores, s->keys + keys.first * panel_stride(tile->dim), count, tile->dim,
+             (const float *)step->queries + column_offset(strip, tile->dim), strip.width, ahead);
+    for (column c = strip; c.lane < c.width; c.row += VEC, c.lane += VEC)
+        vec_store(decay + c.lane, weigh_column(tile, step, c, keys, s->bias, s->scores + c.lane));
+    sum_values(step->state.out + column_offset(strip, tile->v_dim), decay,
+               values_of(tile, s) + keys.first * panel_stride(tile->v_dim), tile->v_dim, scores,
+               count, strip.width, ahead);
 }
+
+#include "cpu/kernels/strip_step.h"
 
 static void pack_queries(const ba_tile *tile, const ba_rows *q, void *packed) {
     for (int row = 0; row < tile->rows; row += VEC) {
@@ -199,7 +91,7 @@ const ba_kernel BA_FOR_ISA(ba_prefill) = {
     .tile_rows = 256,
     .scratch_bytes = scratch_bytes,
     .pack_queries = pack_queries,
-    .step = prefill_step,
+    .step = step_strips,
     .fold = fold_strips,
     .store = store_strips,
 };

@@ -16,6 +16,12 @@ typedef struct key_span {
     int first, last;
 } key_span;
 
+/* Out to multiples of `step` from the start of the block, for instructions that take several keys
+ * at once. A key then has the same companions in every call. */
+INLINE key_span widened(key_span keys, int step) {
+    return (key_span){keys.first / step * step, round_up(keys.last, step)};
+}
+
 /* VEC rows of a strip, from `row` on. */
 typedef struct column {
     int row, lane;   /* in the tile, and in the strip */
@@ -133,6 +139,19 @@ INLINE vec score_column(const ba_tile *tile, const ba_step *step, column c, key_
     vec_store(step->state.max + c.row, top);
     *decay = weight_of(old, pivot_of(top), vec_splat(tile->scoring.to_log2));
     return pivot_of(top);
+}
+
+/* Gives weight 0 to the keys that widening added. */
+INLINE void hide_margins(column c, key_span keys, key_span all, float *scores) {
+    for (int j = all.first; j < keys.first; j++)
+        vec_store(scores + j * c.width, vec_splat(-INFINITY));
+    for (int j = keys.last; j < all.last; j++)
+        vec_store(scores + j * c.width, vec_splat(-INFINITY));
+}
+
+INLINE void add_to_sums(const ba_step *step, column c, vec decay, vec weights) {
+    float *sum = step->state.sum + c.row;
+    vec_store(sum, vec_fma(vec_load(sum), decay, weights));
 }
 
 static void fold_strips(const ba_tile *tile, const ba_state *into, const ba_state *from) {

@@ -1,7 +1,7 @@
 /* The thin layer under the vector kernels. Each instruction set's header defines:
  *
  *   vec, VEC                  VEC lanes of f32
- *   vec_max(a, b), vec_min    b if either is NaN
+ *   vec_max(a, b), vec_min    NaN if b is; if only a is, NaN or b
  *   vec_if_less(a, b, x, y)   a < b ? x : y
  *   vec_shift_to_exponent(x)  the bits of x, shifted left by 23
  *   vec_sum4(to, a, b, c, d)  the sums of the lanes of a, b, c and d, stored as four floats
@@ -14,12 +14,14 @@
 #include "core/dtype.h"
 
 #define INLINE static inline __attribute__((always_inline, unused))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 
 #if defined(BA_VEC_AVX512)
 #include "cpu/kernels/vec_avx512.h"
 #elif defined(BA_VEC_AVX2)
 #include "cpu/kernels/vec_avx2.h"
+#elif defined(BA_VEC_NEON)
+#include "cpu/kernels/vec_neon.h"
 #else
 #include "cpu/kernels/vec_portable.h"
 #endif

@@ -15,7 +15,7 @@ typedef union {
     uint32_t w[16];
     uint16_t h[32];
 } __m512;
-typedef __m512 __m512i;
+typedef __m512 __m512i, __m512bh;
 typedef struct {
     uint16_t h[16];
 } __m256i;
@@ -134,6 +134,15 @@ SOFT float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0
 
 /* The second operand fills the low half. */
 HALVES(_mm512_cvtne2ps_pbh(__m512 a, __m512 b), ba_to_bf16(flushed(i < 16 ? b.f[i] : a.f[i - 16])))
+
+HALVES(_mm512_permutexvar_epi16(__m512i index, __m512i a), a.h[index.h[i] % 32])
+
+/* The odd product is added first. */
+SOFT __m512 _mm512_dpbf16_ps(__m512 c, __m512bh a, __m512bh b) {
+    for (int n = 31; n >= 0; n--)
+        c.f[n / 2] += ba_from_bf16(a.h[n]) * ba_from_bf16(b.h[n]);
+    return c;
+}
 
 /* AMX. Any use of a tile that the hardware would fault on aborts. */
 void _tile_loadconfig(const void *given);

@@ -135,7 +135,7 @@ void check_against_reference(call *c) {
     const bool all_bf16 = a->q.dtype == BF16 && a->k.dtype == BF16 && a->v.dtype == BF16;
     const bool may_round = a->compute ? a->compute == BF16 : all_bf16;
     judge j = {.c = c,
-               .type = may_round && test_isa == BANDATTN_ISA_AMX ? BF16 : F32,
+               .type = may_round && test_rounds_to_bf16 ? BF16 : F32,
                .sq = a->q.shape[1],
                .sk = a->k.shape[1],
                .heads = a->q.shape[2],

@@ -4,9 +4,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "runtime/cpu.h"
 #include "support/tensors.h"
 
 int test_isa;
+bool test_rounds_to_bf16;
 bandattn_context *test_context;
 
 static _Atomic int failures;
@@ -50,6 +52,8 @@ int run_on_every_kernel(const test *tests, int count) {
         if (bandattn_context_create(&options, &test_context, NULL) ||
             bandattn_get_info(test_context, &info, NULL))
             return 1;
+        test_rounds_to_bf16 = test_isa == BANDATTN_ISA_AMX ||
+                              (test_isa > BANDATTN_ISA_AVX2 && ba_cpu_has_fast_bf16());
         if (info.isa == test_isa) run_tests(tests, count, info.isa_name);
         bandattn_context_destroy(test_context);
     }

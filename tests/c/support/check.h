@@ -30,6 +30,9 @@ int run_once(const test *tests, int count);
 extern int test_isa;
 extern bandattn_context *test_context;
 
+/* Whether its prefill kernel uses the permission to round operands to bf16. */
+extern bool test_rounds_to_bf16;
+
 /* Seeded random numbers. A failure prints the last seed. */
 void seed_random(uint64_t seed);
 int64_t random_int(int64_t lo, int64_t hi); /* both included */

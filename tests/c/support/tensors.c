@@ -24,7 +24,7 @@ void *new_sparse(size_t bytes) {
     char *all =
         mmap(NULL, bytes + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (all == MAP_FAILED || mapping_count == COUNT(mappings) ||
-        mprotect(all + page, bytes, PROT_READ | PROT_WRITE))
+        (bytes && mprotect(all + page, bytes, PROT_READ | PROT_WRITE)))
         abort();
     mappings[mapping_count++] = (mapping){all + page, bytes};
     return all + page;

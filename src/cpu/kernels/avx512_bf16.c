@@ -1,0 +1,98 @@
+/* prefill.c with VDPBF16PS, which does two products in each lane. AMD's cores run it at the rate of
+ * an FMA; on Intel's it is slower than widening, and is not used. */
+#include "cpu/kernels/pairs_avx512.h"
+
+INLINE vec multiply_add(vec a, vec b, vec c) {
+    return _mm512_dpbf16_ps(c, __extension__(__m512bh) a, __extension__(__m512bh) b);
+}
+
+#include "cpu/kernels/product.h"
+
+enum { BLOCK_KEYS = 128, GROUP_ROWS = STRIP_ROWS };
+
+typedef struct scratch {
+    float scores[BLOCK_KEYS * STRIP_ROWS];
+    float bias[BIAS_LINES(BLOCK_KEYS) * STRIP_ROWS];
+    float keys[]; /* [key][pair of channels], and then the values, [pair of keys][channel] */
+} scratch;
+
+INLINE int words_of(int dim) { return (dim + 1) / 2; }
+
+static size_t scratch_bytes(int rows, int dim, int v_dim) {
+    (void)rows;
+    return sizeof(scratch) + sizeof(float) * BLOCK_KEYS *
+                                 (size_t)(panel_stride(words_of(dim)) + panel_stride(v_dim) / 2);
+}
+
+INLINE float *values_of(const ba_tile *tile, scratch *s) {
+    return s->keys + BLOCK_KEYS * panel_stride(words_of(tile->dim));
+}
+
+INLINE float *bias_of(const ba_step *step, int strip) {
+    (void)strip;
+    return ((scratch *)step->scratch)->bias;
+}
+
+/* Two values' channels, each pair in one word. */
+INLINE vec join_values(vec even, vec odd) {
+    static const uint16_t in_turn[PAIR] = {0,  16, 1,  17, 2,  18, 3,  19, 4,  20, 5,
+                                           21, 6,  22, 7,  23, 8,  24, 9,  25, 10, 26,
+                                           11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    const __m512i both = __extension__(__m512i) _mm512_cvtne2ps_pbh(odd, even);
+    return _mm512_castsi512_ps(
+        _mm512_permutexvar_epi16(_mm512_maskz_loadu_epi16(~0U, in_turn), both));
+}
+
+INLINE vec load_value(const ba_step *step, const ba_rows *v, int j, int e, int n) {
+    return j < step->first || j >= step->last ? vec_splat(0) : row_load(v, j, e, n);
+}
+
+static void stage(const ba_tile *tile, const ba_step *step, const ba_rows *k, const ba_rows *v) {
+    scratch *s = step->scratch;
+    const int dim = tile->dim, v_dim = tile->v_dim;
+    for (int j = step->first; j < step->last; j++)
+        for (int d = 0; d < dim; d += PAIR)
+            vec_store(s->keys + j * panel_stride(words_of(dim)) + d / 2,
+                      _mm512_castsi512_ps(load_channels(step, k, j, d, dim - d)));
+    for (int j = step->first / 2 * 2; j < step->last; j += 2)
+        for (int e = 0; e < v_dim; e += VEC)
+            vec_store(values_of(tile, s) + j / 2 * panel_stride(v_dim) + e,
+                      join_values(load_value(step, v, j, e, v_dim - e),
+                                  load_value(step, v, j + 1, e, v_dim - e)));
+}
+
+INLINE int turns_of(const ba_tile *tile, key_span keys) {
+    return product_turns(keys.last - keys.first, words_of(tile->dim), tile->v_dim);
+}
+
+INLINE void attend(const ba_tile *tile, const ba_step *step, int row, key_span keys,
+                   prefetcher *ahead) {
+    scratch *s = step->scratch;
+    const column strip = column_at(tile, row);
+    const key_span all = widened(keys, 2);
+    const int words = words_of(tile->dim), first_pair = all.first / 2;
+    float decay[STRIP_ROWS];
+    dot_keys(s->scores + keys.first * strip.width, s->keys + keys.first * panel_stride(words),
+             keys.last - keys.first, words,
+             (const float *)step->queries + queries_offset(tile, strip), strip.width, ahead);
+    for (column c = strip; c.lane < c.width; c.row += VEC, c.lane += VEC)
+        vec_store(decay + c.lane,
+                  weigh_column(tile, step, c, keys, all, s->bias, s->scores + c.lane));
+    sum_values(step->state.out + column_offset(strip, tile->v_dim), decay,
+               values_of(tile, s) + first_pair * panel_stride(tile->v_dim), tile->v_dim,
+               s->scores + first_pair * strip.width, all.last / 2 - first_pair, strip.width, ahead);
+}
+
+#include "cpu/kernels/strip_step.h"
+
+const ba_kernel ba_prefill_avx512_bf16 = {
+    .block_keys = BLOCK_KEYS,
+    .row_step = VEC,
+    .strip_rows = STRIP_ROWS,
+    .tile_rows = 512,
+    .scratch_bytes = scratch_bytes,
+    .pack_queries = pack_queries,
+    .step = step_strips,
+    .fold = fold_strips,
+    .store = store_strips,
+};

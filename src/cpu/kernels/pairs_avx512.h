@@ -1,0 +1,87 @@
+/* Operands as pairs of bf16 in 32-bit words, as both AMX and AVX512-BF16 take them. Such memory is
+ * addressed as floats. */
+#ifndef BA_CPU_PAIRS_AVX512_H
+#define BA_CPU_PAIRS_AVX512_H
+
+#include "cpu/kernels/strip.h"
+
+enum { PAIR = 2 * VEC }; /* bf16 numbers in a vector */
+
+/* The next n channels of row i from e on, or PAIR if there are more, times a factor. */
+INLINE __m512i round_channels(const ba_rows *rows, int i, int e, int n, vec factor) {
+    const vec low = row_load(rows, i, e, n);
+    const vec high = n > VEC ? row_load(rows, i, e + VEC, n - VEC) : vec_splat(0);
+    return __extension__(__m512i) _mm512_cvtne2ps_pbh(vec_mul(high, factor), vec_mul(low, factor));
+}
+
+/* The same for a key or value. Outside the step it is zero: its weight is 0, but 0 * NaN is not. */
+INLINE __m512i load_channels(const ba_step *step, const ba_rows *rows, int j, int e, int n) {
+    if (j < step->first || j >= step->last) return _mm512_setzero_si512();
+    if (rows->dtype != BANDATTN_BF16 || !rows_are_dense(rows))
+        return round_channels(rows, j, e, n, vec_splat(1));
+    return _mm512_maskz_loadu_epi16(n >= PAIR ? ~0U : (1U << n) - 1, row_at(rows, j, e));
+}
+
+/* A strip's Q^T has a line for each pair of channels. */
+INLINE ptrdiff_t queries_offset(const ba_tile *tile, column c) {
+    return (column_offset(c, tile->dim) - c.lane) / 2 + c.lane;
+}
+
+static void pack_queries(const ba_tile *tile, const ba_rows *q, void *packed) {
+    const vec factor = vec_splat(tile->scoring.q_scale);
+    for (int row = 0; row < tile->rows; row += VEC) {
+        const column c = column_at(tile, row);
+        float *to = (float *)packed + queries_offset(tile, c);
+        for (int d = 0; d < tile->dim; d += PAIR, to += VEC * c.width) {
+            vec v[VEC];
+            for (int i = 0; i < VEC; i++)
+                v[i] = _mm512_castsi512_ps(round_channels(q, row + i, d, tile->dim - d, factor));
+            vec_transpose(v);
+            UNROLL
+            for (int i = 0; i < VEC; i++)
+                vec_store(to + i * c.width, v[i]);
+        }
+    }
+}
+
+/* 2^x for x <= 0 within 9e-5, which is far below the rounding to bf16 that follows. */
+INLINE vec rough_exp2(vec x) {
+    x = vec_max(vec_splat(-200), x);
+    const vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    vec y = vec_fma(vec_splat(0.0770676211f), f, vec_splat(0.227644354f)); /* minimax on [0, 1] */
+    y = vec_fma(y, f, vec_splat(0.695116937f));
+    return _mm512_scalef_ps(vec_fma(y, f, vec_splat(1)), x);
+}
+
+/* Rounds two weights to bf16 and joins them in each lane. Integer operations do it without the
+ * shuffle port. They may lose a NaN, which the row's sum keeps. */
+INLINE vec join_weights(vec even, vec odd) {
+    const __m512i half = _mm512_set1_epi32(0x8000);
+    const __m512i low = _mm512_srli_epi32(_mm512_add_epi32(_mm512_castps_si512(even), half), 16);
+    const __m512i high = _mm512_add_epi32(_mm512_castps_si512(odd), half);
+    return _mm512_castsi512_ps(_mm512_mask_blend_epi16(0xaaaaaaaa, low, high));
+}
+
+/* A column's dot products become P^T in place, with a line for each pair of the keys in `all`.
+ * Returns the factor for the sums so far. */
+static vec weigh_column(const ba_tile *tile, const ba_step *step, column c, key_span keys,
+                        key_span all, const float *bias, float *scores) {
+    vec decay, sum[2] = {vec_splat(0), vec_splat(0)};
+    const vec pivot = score_column(tile, step, c, keys, bias, scores, &decay);
+    const vec to_log2 = vec_splat(tile->scoring.to_log2);
+    hide_margins(c, keys, all, scores);
+    for (int j = all.first; j < all.last; j += 2) {
+        vec weight[2];
+        UNROLL
+        for (int i = 0; i < 2; i++) {
+            weight[i] =
+                rough_exp2(vec_mul(vec_sub(vec_load(scores + (j + i) * c.width), pivot), to_log2));
+            sum[i] = vec_add(sum[i], weight[i]);
+        }
+        vec_store(scores + j / 2 * c.width, join_weights(weight[0], weight[1]));
+    }
+    add_to_sums(step, c, decay, vec_add(sum[0], sum[1]));
+    return decay;
+}
+
+#endif

@@ -1,0 +1,80 @@
+/* NEON on AArch64: 32 registers of 4 lanes. */
+#ifndef BA_CPU_VEC_NEON_H
+#define BA_CPU_VEC_NEON_H
+
+#include <arm_neon.h>
+
+#define VEC 4
+#ifndef STRIP_VECS
+#define STRIP_VECS 4
+#endif
+#define STRIP_SUMS 20
+#define DOT_ROWS 4
+#define VALUE_ROWS 4
+
+typedef float32x4_t vec;
+
+INLINE vec vec_splat(float x) { return vdupq_n_f32(x); }
+INLINE vec vec_load(const void *p) { return vld1q_f32(p); }
+INLINE void vec_store(void *p, vec v) { vst1q_f32(p, v); }
+
+INLINE vec vec_add(vec a, vec b) { return vaddq_f32(a, b); }
+INLINE vec vec_sub(vec a, vec b) { return vsubq_f32(a, b); }
+INLINE vec vec_mul(vec a, vec b) { return vmulq_f32(a, b); }
+INLINE vec vec_div(vec a, vec b) { return vdivq_f32(a, b); }
+INLINE vec vec_fma(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
+INLINE vec vec_abs(vec x) { return vabsq_f32(x); }
+INLINE float vec_reduce_add(vec v) { return vaddvq_f32(v); }
+INLINE float vec_reduce_max(vec v) { return vmaxvq_f32(v); }
+
+INLINE vec vec_max(vec a, vec b) { return vmaxq_f32(a, b); }
+INLINE vec vec_min(vec a, vec b) { return vminq_f32(a, b); }
+
+INLINE vec vec_if_less(vec a, vec b, vec x, vec y) { return vbslq_f32(vcltq_f32(a, b), x, y); }
+
+INLINE vec vec_shift_to_exponent(vec x) {
+    return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(x), 23));
+}
+
+INLINE void vec_sum4(float *to, vec a, vec b, vec c, vec d) {
+    vec_store(to, vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)));
+}
+
+INLINE vec vec_low_halves(vec a, vec b) {
+    return vreinterpretq_f32_f64(vzip1q_f64(vreinterpretq_f64_f32(a), vreinterpretq_f64_f32(b)));
+}
+
+INLINE vec vec_high_halves(vec a, vec b) {
+    return vreinterpretq_f32_f64(vzip2q_f64(vreinterpretq_f64_f32(a), vreinterpretq_f64_f32(b)));
+}
+
+INLINE void vec_transpose(vec *v) {
+    const vec a = vtrn1q_f32(v[0], v[1]), b = vtrn2q_f32(v[0], v[1]);
+    const vec c = vtrn1q_f32(v[2], v[3]), d = vtrn2q_f32(v[2], v[3]);
+    v[0] = vec_low_halves(a, c);
+    v[1] = vec_low_halves(b, d);
+    v[2] = vec_high_halves(a, c);
+    v[3] = vec_high_halves(b, d);
+}
+
+INLINE vec vec_load_f16(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
+INLINE vec vec_load_bf16(const void *p) {
+    return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(p), 16));
+}
+
+INLINE vec vec_load_bool(const void *p) {
+    uint32_t bytes;
+    memcpy(&bytes, p, sizeof bytes);
+    const uint32x4_t own_byte = {0xff, 0xff00, 0xff0000, 0xff000000};
+    return vbslq_f32(vtstq_u32(vdupq_n_u32(bytes), own_byte), vec_splat(0), vec_splat(-INFINITY));
+}
+
+INLINE void vec_store_f16(void *p, vec v) { vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(v))); }
+
+INLINE void vec_store_bf16(void *p, vec v) {
+    const uint32x4_t bits = vreinterpretq_u32_f32(vbslq_f32(vceqq_f32(v, v), v, vec_splat(NAN)));
+    const uint32x4_t odd = vandq_u32(vshrq_n_u32(bits, 16), vdupq_n_u32(1));
+    vst1_u16(p, vaddhn_u32(bits, vaddq_u32(odd, vdupq_n_u32(0x7fff))));
+}
+
+#endif
