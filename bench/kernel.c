@@ -10,7 +10,7 @@ enum { MAX_ROUNDS = 999 };
 
 typedef struct settings {
     long b, h, hk, d, dv, sq, sk;
-    long causal, window, sinks, softcap, alibi, padding, key_range, heads_first, rounds;
+    long causal, window, sinks, softcap, alibi, padding, key_range, heads_first, mla, rounds;
     int32_t dtype;
     const char *against; /* another build of the library */
 } settings;
@@ -32,7 +32,8 @@ static bool parse(int argc, char **argv, settings *s) {
     } options[] = {OPTION(b),       OPTION(h),         OPTION(hk),          OPTION(d),
                    OPTION(dv),      OPTION(sq),        OPTION(sk),          OPTION(causal),
                    OPTION(window),  OPTION(sinks),     OPTION(softcap),     OPTION(alibi),
-                   OPTION(padding), OPTION(key_range), OPTION(heads_first), OPTION(rounds)};
+                   OPTION(padding), OPTION(key_range), OPTION(heads_first), OPTION(mla),
+                   OPTION(rounds)};
     const size_t count = sizeof options / sizeof *options;
     for (int i = 1; i < argc; i++) {
         if (strstr(argv[i], ".so")) {
@@ -59,7 +60,7 @@ static bool parse(int argc, char **argv, settings *s) {
         return false;
     }
     s->sk = s->sk ? s->sk : s->sq;
-    s->dv = s->dv ? s->dv : s->d;
+    s->dv = s->dv && !(s->mla && s->dv > s->d) ? s->dv : s->d;
     s->rounds = (long)ba_clamp(s->rounds, 1, MAX_ROUNDS);
     return true;
 }
@@ -94,6 +95,12 @@ static void describe(const settings *s, bandattn_args *args, bandattn_band *band
     args->q = activations(s, s->sq, s->h, s->d);
     args->k = activations(s, s->sk, s->hk, s->d);
     args->v = activations(s, s->sk, s->hk, s->dv);
+    if (s->mla)
+        args->v = (bandattn_tensor){args->k.data,
+                                    s->dtype,
+                                    4,
+                                    {s->b, s->sk, s->hk, s->dv},
+                                    {args->k.stride[0], args->k.stride[1], args->k.stride[2], 1}};
     args->out = activations(s, s->sq, s->h, s->dv);
     args->band = band;
     args->softcap = (double)s->softcap;

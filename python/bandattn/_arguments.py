@@ -64,10 +64,20 @@ _CONVERSIONS: dict[str, Callable[[str, Any], object]] = {
 }
 
 
+# Values that need no conversion, as most are. A call has microseconds to spend here.
+_AS_THEY_ARE = {
+    **dict.fromkeys(("causal", "ring", "invariant"), bool),
+    **dict.fromkeys(("left", "right", "sink_tokens", "q_offset", "kv_len", "kv_origin"), int),
+    **dict.fromkeys(("scale", "softcap"), float),
+}
+
+
 def convert(arguments: Mapping[str, object]) -> dict[str, object]:
     """An unknown name passes as it is, for the extension to refuse."""
     return {
-        name: _CONVERSIONS[name](name, value) if name in _CONVERSIONS else value
+        name: value
+        if _AS_THEY_ARE.get(name) is type(value) or name not in _CONVERSIONS
+        else _CONVERSIONS[name](name, value)
         for name, value in arguments.items()
         if value is not None
     }

@@ -2,7 +2,8 @@
 tensor has imported it already."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,21 +15,24 @@ from . import _core
 _FRESH_FROM_THE_SYSTEM = 4 << 20
 
 
-def is_tensor(value: object) -> bool:
+@cache
+def _is_tensor_type(kind: type) -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return torch is not None and issubclass(kind, torch.Tensor)
 
 
-def require_array(name: str, value: object) -> None:
-    if not (is_tensor(value) or isinstance(value, np.ndarray)):
-        raise TypeError(
-            f"{name} is a {type(value).__name__}: it must be a NumPy array or a torch tensor"
-        )
+def require_arrays(arguments: Mapping[str, object], *names: str) -> None:
+    for name in names:
+        kind = type(arguments[name])
+        if not (_is_tensor_type(kind) or issubclass(kind, np.ndarray)):
+            raise TypeError(
+                f"{name} is a {kind.__name__}: it must be a NumPy array or a torch tensor"
+            )
 
 
 def lend(name: str, value: Any) -> object:
     """An array, or a list made into one, as the extension takes it."""
-    if is_tensor(value):
+    if _is_tensor_type(type(value)):
         if value.requires_grad and sys.modules["torch"].is_grad_enabled():
             raise ValueError(
                 f"{name} requires a gradient, and bandattn has no backward pass: "
@@ -65,7 +69,10 @@ def empty(like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
     """A new array of the same library as `like`, and of its type unless one is named."""
     if isinstance(like, np.ndarray):
         return np.empty(shape, dtype or like.dtype)
-    tensor = like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
+    if dtype is None and shape:  # the spelling that torch parses fastest
+        tensor = like.new_empty(*shape)
+    else:
+        tensor = like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
     if tensor.nbytes >= _FRESH_FROM_THE_SYSTEM and tensor.is_cpu:
         _core.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
@@ -78,5 +85,5 @@ def lse_shape(q: Any) -> tuple[int, ...]:
 
 def mark_written(value: object) -> None:
     """Lets autograd notice that a tensor which it saved has changed."""
-    if is_tensor(value):
+    if _is_tensor_type(type(value)):
         sys.modules["torch"].autograd.graph.increment_version(value)

@@ -7,7 +7,7 @@ import numpy as np
 
 from . import _core
 from ._arguments import convert
-from ._arrays import empty, lse_shape, mark_written, require_array
+from ._arrays import empty, lse_shape, mark_written, require_arrays
 from ._types import Alignment, AnyArray, Array, DType, Options, PerSequence, Values
 
 
@@ -15,8 +15,9 @@ def _run(
     function: Callable[[dict[str, object]], None], arguments: dict[str, Any], dtype: str | None
 ) -> Any:
     q, v, given = arguments["q"], arguments["v"], arguments["out"]
-    for name in ("q", "k", "v") if given is None else ("q", "k", "v", "out"):
-        require_array(name, arguments[name])
+    require_arrays(arguments, "q", "k", "v")
+    if given is not None:
+        require_arrays(arguments, "out")
     out = empty(q, (*q.shape[:-1], *v.shape[-1:]), dtype) if given is None else given
     lse = empty(q, lse_shape(q), dtype or "float32") if arguments.pop("return_lse") else None
     arguments["out"], arguments["lse"] = out, lse
@@ -177,8 +178,7 @@ def weights(q: Array, k: AnyArray, *, scores: bool = False, **options: Unpack[Op
     hidden key. The result is float32, or float64 if q is. Its last axis counts `j - kv_origin`,
     and for packed queries it is (H, T, Sk).
     """
-    require_array("q", q)
-    require_array("k", k)
+    require_arrays({"q": q, "k": k}, "q", "k")
     dtype = "float64" if q.itemsize == 8 else "float32"
     arguments = convert({"q": q, "k": k, **options, "kind": int(scores)})
     out: Array = empty(q, (*lse_shape(q), _key_count(k, arguments)), dtype)

@@ -2,7 +2,7 @@
 
 from . import _core
 from ._arguments import convert
-from ._arrays import empty, mark_written, require_array
+from ._arrays import empty, mark_written, require_arrays
 from ._types import AnyArray, Array, PerSequence, Values
 
 
@@ -32,10 +32,9 @@ def append(
         ring: Position j goes to slot `j % Sk`.
     """
     arguments = dict(locals())
-    for name in (
-        ("k_cache", "k") if v is None and v_cache is None else ("k_cache", "v_cache", "k", "v")
-    ):
-        require_array(name, arguments[name])
+    require_arrays(arguments, "k_cache", "k")
+    if v is not None or v_cache is not None:
+        require_arrays(arguments, "v_cache", "v")
     _core.append(convert(arguments))
     mark_written(k_cache)
     mark_written(v_cache)
@@ -63,8 +62,9 @@ def rotary(
         out: Where to write the result. It may be `x`.
     """
     arguments = dict(locals())
-    for name in ("x", "cos", "sin") if out is None else ("x", "cos", "sin", "out"):
-        require_array(name, arguments[name])
+    require_arrays(arguments, "x", "cos", "sin")
+    if out is not None:
+        require_arrays(arguments, "out")
     result: Array = empty(x, x.shape) if out is None else out
     _core.rotary(convert({**arguments, "out": result}))
     mark_written(out)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from . import _core
 from ._arguments import convert
-from ._arrays import empty, lend, lse_shape, require_array
+from ._arrays import empty, lend, lse_shape, require_arrays
 from ._types import Array, Values
 
 
@@ -22,11 +22,10 @@ def merge(
             f"outs has {len(parts['outs'])} parts and lses has {len(parts['lses'])}: "
             "they must have the same number, and at least one"
         )
-    named = [(f"{name}[{n}]", x) for name, arrays in parts.items() for n, x in enumerate(arrays)]
-    for name, array in named:
-        require_array(name, array)
+    named = {f"{name}[{n}]": x for name, arrays in parts.items() for n, x in enumerate(arrays)}
+    require_arrays(named, *named)
     first = parts["outs"][0]
     out, lse = empty(first, first.shape), empty(first, lse_shape(first), "float32")
-    lent = tuple(lend(name, array) for name, array in named)
+    lent = tuple(lend(name, array) for name, array in named.items())
     _core.merge(lent, convert({"out": out, "lse": lse, "sinks": sinks}))
     return out, lse

@@ -7,7 +7,7 @@
 enum {
     TASKS_PER_WORKER = 8,
     SLOTS_PER_THREAD = 2 * TASKS_PER_WORKER,
-    MIN_TILE_ROWS = 64,   /* under this, staging the keys costs too large a share */
+    MIN_TILE_ROWS = 128,  /* under this, staging the keys costs too large a share */
     WANTED_TILES = 32,    /* a short sequence gets smaller tiles, to have work for many threads */
     LOAD_ROWS = 4,        /* reading a key costs about as much as this many rows' arithmetic */
     MIN_COST = 256 * 1024 /* some microseconds: less is not worth a task, or waking a thread */
@@ -44,8 +44,8 @@ static void cut_tiles(const ba_problem *p, const ba_kernels *kernels, ba_sequenc
     const bool few = !p->invariant && rows <= kernels->decode->tile_rows;
     plan->kernel = few ? kernels->decode : kernels->prefill;
     if (!rows) return;
-    const int64_t size = ba_clamp(rows / ba_ceil_div(WANTED_TILES, p->kv_heads),
-                                  (int64_t)2 * MIN_TILE_ROWS, INT32_MAX);
+    const int64_t size =
+        ba_clamp(rows / ba_ceil_div(WANTED_TILES, p->kv_heads), MIN_TILE_ROWS, INT32_MAX);
     const int64_t tiles = ba_ceil_div(rows, ba_min(size, max_tile_rows(p, kernels->prefill)));
     plan->tile_rows =
         (int)ba_min(ba_round_up(ba_ceil_div(rows, tiles), plan->kernel->strip_rows), rows);

@@ -241,7 +241,8 @@ static void look_ahead(const run *r, const sight *s, const block *b, const block
     step->ahead[BA_OUTPUTS] = closing_share(s, b, &r->out, r->task->rows, r->tile.v_dim);
     step->ahead[BA_NEXT_QUERIES] = closing_share(s, b, &r->next_q, r->next_rows, r->tile.dim);
     step->ahead[BA_NEXT_KEYS] = ba_ahead_of(&k, next->first, next->last, r->tile.dim);
-    step->ahead[BA_NEXT_VALUES] = ba_ahead_of(&v, next->first, next->last, r->tile.v_dim);
+    step->ahead[BA_NEXT_VALUES] =
+        ba_ahead_of(&v, next->first, r->tile.v_in_k ? next->first : next->last, r->tile.v_dim);
 }
 
 static void attend_part(run *r, int part, ba_step step) {
@@ -316,6 +317,11 @@ static void clear_padding(const ba_problem *p, const ba_sequence *seq) {
     }
 }
 
+static bool values_are_in_keys(const ba_problem *p) {
+    return p->v.data == p->k.data && p->v.dtype == p->k.dtype && p->v_dim <= p->dim &&
+           memcmp(p->v.stride, p->k.stride, sizeof p->k.stride) == 0;
+}
+
 void ba_run_task(const ba_shared *shared, const ba_worker *worker, const ba_task *task,
                  const ba_task *next) {
     const ba_problem *p = shared->problem;
@@ -331,7 +337,7 @@ void ba_run_task(const ba_shared *shared, const ba_worker *worker, const ba_task
              .seq = &task->plan->seq,
              .kernel = task->plan->kernel,
              .tile = {task->heads, head_rows, task->heads * head_rows, p->dim, p->v_dim, p->k.dtype,
-                      p->v.dtype, shared->scoring},
+                      p->v.dtype, values_are_in_keys(p), shared->scoring},
              .first_token = task->first_row / p->group,
              .next_q.at = worker->next_at};
     r.tokens = (int)((task->first_row + task->rows - 1) / p->group - r.first_token + 1);

@@ -79,8 +79,9 @@ INLINE void attend(const ba_tile *tile, const ba_step *step, int row, key_span k
         vec_store(decay + c.lane,
                   weigh_column(tile, step, c, keys, all, s->bias, s->scores + c.lane));
     sum_values(step->state.out + column_offset(strip, tile->v_dim), decay,
-               values_of(tile, s) + first_pair * panel_stride(tile->v_dim), tile->v_dim,
-               s->scores + first_pair * strip.width, all.last / 2 - first_pair, strip.width, ahead);
+               values_of(tile, s) + first_pair * panel_stride(tile->v_dim),
+               panel_stride(tile->v_dim), tile->v_dim, s->scores + first_pair * strip.width,
+               all.last / 2 - first_pair, strip.width, ahead);
 }
 
 #include "cpu/kernels/strip_step.h"

@@ -45,6 +45,7 @@ typedef struct ba_tile {
     int rows;      /* heads * head_rows */
     int dim, v_dim;
     int32_t k_dtype, v_dtype;
+    bool v_in_k; /* each value is the first channels of its key, as in MLA */
     ba_scoring scoring;
 } ba_tile;
 

@@ -34,8 +34,9 @@ INLINE float *bias_of(const ba_step *step, int strip) {
 INLINE void stage(const ba_tile *tile, const ba_step *step, const ba_rows *k, const ba_rows *v) {
     scratch *s = step->scratch;
     stage_rows(k, step->first, step->last, tile->dim, s->keys, panel_stride(tile->dim));
-    stage_rows(v, step->first, step->last, tile->v_dim, values_of(tile, s),
-               panel_stride(tile->v_dim));
+    if (!tile->v_in_k)
+        stage_rows(v, step->first, step->last, tile->v_dim, values_of(tile, s),
+                   panel_stride(tile->v_dim));
 }
 
 /* Dot products become weights in place. Returns the factor for the sums so far. */
@@ -63,6 +64,7 @@ INLINE void attend(const ba_tile *tile, const ba_step *step, int row, key_span k
                    prefetcher *ahead) {
     scratch *s = step->scratch;
     const column strip = column_at(tile, row);
+    const ptrdiff_t v_stride = panel_stride(tile->v_in_k ? tile->dim : tile->v_dim);
     const int count = keys.last - keys.first;
     float decay[STRIP_ROWS], *scores = s->scores + keys.first * strip.width;
     dot_keys(scores, s->keys + keys.first * panel_stride(tile->dim), count, tile->dim,
@@ -70,8 +72,8 @@ INLINE void attend(const ba_tile *tile, const ba_step *step, int row, key_span k
     for (column c = strip; c.lane < c.width; c.row += VEC, c.lane += VEC)
         vec_store(decay + c.lane, weigh_column(tile, step, c, keys, s->bias, s->scores + c.lane));
     sum_values(step->state.out + column_offset(strip, tile->v_dim), decay,
-               values_of(tile, s) + keys.first * panel_stride(tile->v_dim), tile->v_dim, scores,
-               count, strip.width, ahead);
+               (tile->v_in_k ? s->keys : values_of(tile, s)) + keys.first * v_stride, v_stride,
+               tile->v_dim, scores, count, strip.width, ahead);
 }
 
 #include "cpu/kernels/strip_step.h"

@@ -95,15 +95,14 @@ static __attribute__((noinline)) void dot_keys(float *scores, const float *k, in
 }
 
 /* O^T = diag(decay) O^T + V^T P^T, over `depth` lines of V and of the weights. */
-static __attribute__((noinline, nonnull)) void sum_values(float *out, const float *decay,
-                                                          const float *v, int v_dim,
-                                                          const float *weights, int depth,
-                                                          ptrdiff_t width, prefetcher *ahead) {
+static __attribute__((noinline, nonnull)) void
+sum_values(float *out, const float *decay, const float *v, ptrdiff_t v_stride, int v_dim,
+           const float *weights, int depth, ptrdiff_t width, prefetcher *ahead) {
     const product p = {.c = out,
                        .a = v,
                        .b = weights,
                        .a_line = 1,
-                       .a_depth = panel_stride(v_dim),
+                       .a_depth = v_stride,
                        .lines = v_dim,
                        .depth = depth,
                        .decay = decay,
