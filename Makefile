@@ -52,13 +52,14 @@ sanitize: build/sanitize/CMakeCache.txt
 	cmake --build build/sanitize -j $(JOBS)
 	BANDATTN_TEST_SCALE=0.3 ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure
 
-lint: build/release/CMakeCache.txt python
+lint: build/release/CMakeCache.txt build/aarch64/CMakeCache.txt python
 	clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	run-clang-tidy -quiet -j $(JOBS) -p build/release >build/tidy.log 2>&1 && \
 	run-clang-tidy -quiet -j $(JOBS) -p build/python python/binding >>build/tidy.log 2>&1 && \
+	run-clang-tidy -quiet -j $(JOBS) -p build/aarch64 neon runtime/cpu >>build/tidy.log 2>&1 && \
 	clang-tidy --quiet tests/package/consumer/main.c -- -Iinclude >>build/tidy.log 2>&1 || \
 		{ grep -A2 -E 'error|warning:' build/tidy.log; false; }
 

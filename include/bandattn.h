@@ -219,7 +219,8 @@ BANDATTN_API bandattn_status bandattn_key_ranges(const bandattn_band *band, int6
 
 /* ---- Contexts: where and how a call runs ------------------------------------------------- */
 
-/* Instruction sets. Each x86 set includes those before it. */
+/* Instruction sets. Each x86 set includes those before it. A cap from another architecture
+ * leaves the portable kernels. */
 enum {
     BANDATTN_ISA_PORTABLE = 1,
     BANDATTN_ISA_AVX2 = 2,

@@ -8,7 +8,7 @@ from . import _core
 @dataclass(frozen=True)
 class Info:
     isa: str
-    """The kernels in use: "portable", "avx2", "avx512" or "amx". BANDATTN_ISA caps it."""
+    """The kernels in use: "portable", "avx2", "avx512", "amx" or "neon"."""
     num_threads: int
     threading: str
     """Whose threads they are: "openmp", shared with PyTorch, or "pthreads"."""

@@ -18,13 +18,18 @@ bandattn_status bandattn_workspace_size(const bandattn_context *context, const b
     return BANDATTN_OK;
 }
 
-static bandattn_status attention(const bandattn_context *context, const bandattn_args *args,
-                                 bandattn_error *error) {
+bandattn_status bandattn_attention(const bandattn_context *context, const bandattn_args *args,
+                                   bandattn_error *error) {
     bandattn_context c;
     ba_call call;
     BA_TRY(ba_resolve_context(context, &c, error));
     BA_TRY(ba_check_sizes(args, BA_FOR_KERNELS, &call, error));
-    BA_TRY(ba_check_contents(&call, error));
+    /* The default scale is rounded here. The mode must not outlast this: a thread that starts
+     * during the call would inherit it for good. */
+    const ba_float_mode mode = ba_swap_float_mode(BA_KERNEL_FLOAT_MODE);
+    const bandattn_status checked = ba_check_contents(&call, error);
+    ba_swap_float_mode(mode);
+    BA_TRY(checked);
 
     const size_t needed = ba_forward_workspace(&call.problem, c.max_isa, c.threads.count);
     void *given = call.args.workspace;
@@ -39,15 +44,6 @@ static bandattn_status attention(const bandattn_context *context, const bandattn
     ba_forward(&call.problem, c.max_isa, &c.threads, workspace);
     if (!given) free(workspace);
     return BANDATTN_OK;
-}
-
-bandattn_status bandattn_attention(const bandattn_context *context, const bandattn_args *args,
-                                   bandattn_error *error) {
-    /* The default scale and the kernels' constants are rounded too. */
-    const ba_float_mode mode = ba_swap_float_mode(BA_KERNEL_FLOAT_MODE);
-    const bandattn_status status = attention(context, args, error);
-    ba_swap_float_mode(mode);
-    return status;
 }
 
 bandattn_status bandattn_check(const bandattn_args *args, bandattn_error *error) {

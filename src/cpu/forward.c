@@ -23,7 +23,7 @@ static ba_worker lay_out_worker(const job *j, ba_arena *arena) {
     const int rows = j->limits.rows;
     const size_t prefill = j->kernels.prefill->scratch_bytes(rows, p->dim, p->v_dim);
     const size_t decode = j->kernels.decode->scratch_bytes(rows, p->dim, p->v_dim);
-    ba_worker w;
+    ba_worker w = {0};
     w.keys = ba_take(arena, rows, sizeof *w.keys);
     w.rows = ba_take(arena, rows, sizeof *w.rows);
     w.in_at = ba_take(arena, rows, sizeof *w.in_at);
@@ -69,8 +69,9 @@ static int64_t draw_task(job *j, ba_task *task) {
 static void work(void *data, int32_t index) {
     job *j = data;
     ba_arena arena = {j->workers + (size_t)index * j->worker_bytes, 0};
-    const ba_worker worker = lay_out_worker(j, &arena);
+    ba_worker worker = lay_out_worker(j, &arena);
     const ba_float_mode mode = ba_swap_float_mode(BA_KERNEL_FLOAT_MODE);
+    worker.scoring = ba_scoring_of(j->shared.problem);
     ba_task next = {.plan = j->plan.sequences};
     for (int64_t left = draw_task(j, &next); left >= 0;) {
         /* Holding the next task allows a prefetch, but near the end it would leave others idle. */
@@ -94,7 +95,6 @@ void ba_forward(const ba_problem *p, int max_isa, const ba_threads *threads, voi
     job j;
     ba_arena arena = ba_arena_on(workspace);
     lay_out(&j, p, max_isa, threads->count, &arena);
-    j.shared.scoring = ba_scoring_of(p);
     j.plan = ba_make_plan(p, &j.kernels, threads->count, j.plan.sequences);
     for (int slot = 0; slot < j.plan.slots; slot++)
         atomic_init(&j.shared.arrived[slot], 0);

@@ -337,7 +337,7 @@ void ba_run_task(const ba_shared *shared, const ba_worker *worker, const ba_task
              .seq = &task->plan->seq,
              .kernel = task->plan->kernel,
              .tile = {task->heads, head_rows, task->heads * head_rows, p->dim, p->v_dim, p->k.dtype,
-                      p->v.dtype, values_are_in_keys(p), shared->scoring},
+                      p->v.dtype, values_are_in_keys(p), worker->scoring},
              .first_token = task->first_row / p->group,
              .next_q.at = worker->next_at};
     r.tokens = (int)((task->first_row + task->rows - 1) / p->group - r.first_token + 1);

@@ -7,7 +7,6 @@
 
 typedef struct ba_shared {
     const ba_problem *problem;
-    ba_scoring scoring;
     int64_t state_floats; /* room for the state of any tile */
     float *slots;         /* the states that pieces leave */
     _Atomic int *arrived; /* at a tile's first slot: how many of its pieces are done */
@@ -28,7 +27,8 @@ typedef struct ba_worker {
     float *lo, *hi, *slopes, *position;
     void *scratch;
     float *queries;
-    float *states; /* one for each level of the fold tree */
+    float *states;      /* one for each level of the fold tree */
+    ba_scoring scoring; /* worked out in the kernels' floating-point mode */
 } ba_worker;
 
 /* `next`, which may be NULL, is the worker's following task, whose queries this one prefetches. */

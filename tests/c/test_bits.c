@@ -19,6 +19,8 @@ static call draw_long_call(int seed) {
 }
 
 static void backwards_in_turn(void *calls, int32_t count, bandattn_task task, void *data) {
+    volatile float tiny = 0x1p-126f;
+    CHECK(tiny / 2 > 0, "threads that the host starts now would flush subnormals for good");
     ++*(int *)calls;
     while (count--)
         task(data, count);

@@ -1,5 +1,7 @@
 """The in-place cache gives eager attention's logits, and does not copy."""
 
+import copy
+
 import pytest
 import torch
 
@@ -58,6 +60,7 @@ def test_chunks_and_taking_tokens_back():
     for first, last in ((0, 18), (18, 21), (19, 40), (36, 37), (37, 60)):
         cache.crop(first - cache.get_seq_length())
         assert_close(ours(tokens[:, first:last], cache=cache).logits, wanted[:, first:last])
+    assert torch.equal(copy.deepcopy(cache).layers[0].keys, cache.layers[0].keys)
     with pytest.raises(ValueError, match="larger `spare`"):
         cache.crop(-5)
     cache.reset()

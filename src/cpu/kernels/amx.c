@@ -67,7 +67,6 @@ static void stage_keys(const ba_tile *tile, const ba_step *step, const ba_rows k
     const int dim = tile->dim;
     for (int j = keys.first; j < keys.last; j++) {
         float *to = panel + (ptrdiff_t)(j / SIDE * tiles_of(dim) * TILE + j % SIDE * SIDE);
-
         for (int d = 0; d < dim; d += PAIR, to += TILE)
             vec_store(to, _mm512_castsi512_ps(load_channels(step, &k, j, d, dim - d)));
     }

@@ -9,7 +9,6 @@
 #include "core/scoring.h"
 
 #define BA_MAX_BLOCK 256
-
 #define BA_ROW_PAD 32     /* arrays with an entry per row have room for a multiple */
 #define BA_CHANNEL_PAD 32 /* packed queries and outputs have room for a multiple */
 
@@ -19,7 +18,6 @@ typedef struct ba_rows {
     ptrdiff_t offset, step;
     int32_t dtype;
     ptrdiff_t head_step; /* keys and values: to the tile's next head */
-
 } ba_rows;
 
 /* What a step may prefetch: towards the end of a task, a share of its outputs and of the next
@@ -74,7 +72,6 @@ typedef struct ba_step {
     bool mask_is_shared;   /* by all rows, as a padding mask is */
 
     ba_ahead ahead[BA_AHEAD_LISTS];
-
 } ba_step;
 
 typedef struct ba_kernel {

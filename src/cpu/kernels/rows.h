@@ -104,13 +104,11 @@ INLINE void prefetch_bytes(const char *p, int bytes) {
 
 INLINE void stage_rows_as(const ba_rows *given, int first, int last, int n, float *panel,
                           ptrdiff_t stride, int32_t dtype) {
-
     const ba_rows rows = *given;
     const int size = ba_dtype_size(dtype), whole = rows.step == size ? n / VEC * VEC : 0;
     for (int i = first; i < last; i++) {
         const char *from = row_at(&rows, i, 0);
         float *to = panel + i * stride;
-
 #pragma GCC unroll 4
         for (int e = 0; e < whole; e += VEC)
             vec_store(to + e, vec_load_as(from + (ptrdiff_t)e * size, dtype));

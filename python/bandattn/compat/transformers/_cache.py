@@ -47,7 +47,6 @@ class GrowingLayer(DynamicLayer):
         self.buffers: list[Tensor] = []  # of keys and values, (B, slots, Hk, D)
         self.length = 0
         self.is_initialized = False
-        self.keys = self.values = None
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.device = key_states.device
@@ -59,9 +58,17 @@ class GrowingLayer(DynamicLayer):
             x.new_empty(len(x), self.capacity, *x.shape[2:], dtype=self.storage_dtype) for x in like
         ]
 
-    def _publish(self) -> tuple[Tensor, Tensor]:
-        self.keys, self.values = (x[:, : self.length].transpose(1, 2) for x in self.buffers)
-        return self.keys, self.values
+    def _contents(self) -> tuple[Tensor, Tensor]:
+        keys, values = (x[:, : self.length].transpose(1, 2) for x in self.buffers)
+        return keys, values
+
+    @property
+    def keys(self) -> Tensor | None:  # type: ignore[override]
+        return self._contents()[0] if self.is_initialized else None
+
+    @property
+    def values(self) -> Tensor | None:  # type: ignore[override]
+        return self._contents()[1] if self.is_initialized else None
 
     def _store(self, keys: Tensor, values: Tensor) -> None:
         if self.length + keys.shape[2] > self.capacity:
@@ -79,7 +86,7 @@ class GrowingLayer(DynamicLayer):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         self._store(key_states, value_states)
-        return self._publish()
+        return self._contents()
 
     def get_seq_length(self) -> int:
         return self.length
@@ -88,13 +95,9 @@ class GrowingLayer(DynamicLayer):
         if tokens_to_remove > 0:
             raise ValueError(f"tokens_to_remove is {tokens_to_remove}: give minus their number")
         self.length = max(self.length + tokens_to_remove, 0)
-        if self.is_initialized:
-            self._publish()
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self.is_initialized:
-            self.buffers = [x[indices] for x in self.buffers]
-            self._publish()
+        self.buffers = [x[indices] for x in self.buffers]
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -124,9 +127,8 @@ class RingLayer(GrowingLayer):
         keys, values = (RingWindow(x.transpose(1, 2), first, self.length) for x in self.buffers)
         return keys, values
 
-    def _publish(self) -> tuple[Tensor, Tensor]:
-        self.keys, self.values = self._window(self._first_needed(self.length))
-        return self.keys, self.values
+    def _contents(self) -> tuple[Tensor, Tensor]:
+        return self._window(self._first_needed(self.length))
 
     def _store(self, keys: Tensor, values: Tensor) -> None:
         end = self.length + keys.shape[2]
@@ -142,12 +144,12 @@ class RingLayer(GrowingLayer):
             self.lazy_initialization(key_states, value_states)
         first = self._first_needed(self.length)
         if self.length + key_states.shape[2] - first <= self.capacity:
-            super().update(key_states, value_states)
+            self._store(key_states, value_states)
             return self._window(first)
         # A long chunk would overwrite keys that its first queries need.
         old_and_new = zip(self._window(first), (key_states, value_states), strict=True)
         keys, values = (torch.cat([old, new.to(old.dtype)], 2) for old, new in old_and_new)
-        super().update(key_states, value_states)
+        self._store(key_states, value_states)
         return keys, values
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
