@@ -1,4 +1,4 @@
-"""Tokens a second of a real model at a long context: our attention and cache, and the stock ones."""
+"""Tokens a second of a real model at a long context: our attention and cache, and stock."""
 
 from collections.abc import Callable, Iterator
 from statistics import median

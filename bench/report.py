@@ -8,7 +8,8 @@ from .peers import NAMES
 Row = dict[str, Any]
 
 HEADER = (
-    f"| Workload | Type | ms | Ceiling | {' | '.join(NAMES)} | Error: ours, theirs | Extra MiB: ours, theirs |\n"
+    f"| Workload | Type | ms | Ceiling | {' | '.join(NAMES)} | "
+    "Error: ours, theirs | Extra MiB: ours, theirs |\n"
     f"|---|---|{'--:|' * (4 + len(NAMES))}"
 )
 

@@ -97,7 +97,7 @@ class Problem:
             x[:1, :n].transpose(1, 2) for x, n in ((self.q, group), (self.k, 1), (self.v, 1))
         )
         for i in {w.sq // 16, w.sq // 2, w.sq - 1}:
-            options = w.band | {"align": None, "q_offset": w.sk - w.sq + i}
+            options: dict[str, Any] = w.band | {"align": None, "q_offset": w.sk - w.sq + i}
             exact = bandattn.reference(
                 q[:, i : i + 1], k, v, sinks=None if sinks is None else sinks[:group], **options
             )

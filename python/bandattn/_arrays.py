@@ -3,36 +3,34 @@ tensor has imported it already."""
 
 import sys
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from . import _core
 
-# So large an array is new memory, whose page faults can take a quarter of a windowed prefill's time.
+# So large an array is new memory, and its page faults show in a windowed prefill's time.
 # NumPy asks for huge pages by itself, from this size on.
 _FRESH_FROM_THE_SYSTEM = 4 << 20
 
 
-@cache
-def _is_tensor_type(kind: type) -> bool:
+def _is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and issubclass(kind, torch.Tensor)
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def require_arrays(arguments: Mapping[str, object], *names: str) -> None:
     for name in names:
-        kind = type(arguments[name])
-        if not (_is_tensor_type(kind) or issubclass(kind, np.ndarray)):
+        value = arguments[name]
+        if not (_is_tensor(value) or isinstance(value, np.ndarray)):
             raise TypeError(
-                f"{name} is a {kind.__name__}: it must be a NumPy array or a torch tensor"
+                f"{name} is a {type(value).__name__}: it must be a NumPy array or a torch tensor"
             )
 
 
 def lend(name: str, value: Any) -> object:
     """An array, or a list made into one, as the extension takes it."""
-    if _is_tensor_type(type(value)):
+    if _is_tensor(value):
         if value.requires_grad and sys.modules["torch"].is_grad_enabled():
             raise ValueError(
                 f"{name} requires a gradient, and bandattn has no backward pass: "
@@ -85,5 +83,5 @@ def lse_shape(q: Any) -> tuple[int, ...]:
 
 def mark_written(value: object) -> None:
     """Lets autograd notice that a tensor which it saved has changed."""
-    if _is_tensor_type(type(value)):
+    if _is_tensor(value):
         sys.modules["torch"].autograd.graph.increment_version(value)

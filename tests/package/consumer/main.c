@@ -4,7 +4,7 @@
 
 int main(void) {
     const float q[] = {0}, k[] = {0, 0, 0, 0}, v[] = {1, 2, 3, 4};
-    float out[1];
+    float out[] = {0};
     bandattn_band band = BANDATTN_BAND_INIT;
     band.window = 2;
     band.align = BANDATTN_BOTTOM_RIGHT;
