@@ -53,11 +53,4 @@ BA_INLINE void ba_kv_rows(const ba_cache *cache, const ba_view *t, const ba_sequ
     }
 }
 
-BA_INLINE char *ba_kv_at(const ba_cache *cache, const ba_view *t, const ba_sequence *seq,
-                         int64_t j) {
-    char *row;
-    ba_kv_rows(cache, t, seq, j, 1, &row);
-    return row;
-}
-
 #endif
