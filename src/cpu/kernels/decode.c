@@ -11,85 +11,113 @@ enum {
     DOT_KEYS = 4,
     VALUE_KEYS = 8,
     PAIR = 2 * VEC,
-    AHEAD = 32, /* keys between a prefetch and its use */
+    AHEAD = 16, /* keys between a prefetch and its use */
+    PAGE = 4096,
     STRIDED = 0 /* in place of a type: rows whose channels do not lie side by side */
 };
 
-INLINE ptrdiff_t padded(int channels) { return round_up(channels, BA_CHANNEL_PAD); }
+/* Queries and outputs hold a pair of vectors of each row in turn, and then the next pair. From row
+ * to row is then a constant, which leaves the integer registers to the keys. */
+INLINE ptrdiff_t pair_stride(const ba_tile *tile) { return (ptrdiff_t)tile->rows * PAIR; }
 
-/* Some rows of the cache, and where the rows to prefetch lie from there. */
+INLINE ptrdiff_t place_of(const ba_tile *tile, int row, int channel) {
+    return channel / PAIR * pair_stride(tile) + (ptrdiff_t)row * PAIR + channel % PAIR;
+}
+
+/* Some rows of the cache, and a guess at where those of a later group lie. */
 typedef struct key_group {
     const char *at[VALUE_KEYS];
-    uintptr_t ahead;
+    uintptr_t ahead, pitch; /* the first, and from one to the next */
+    uintptr_t streams;      /* 1 or 2 if they leave no gaps, and else 0 */
     ptrdiff_t step;
     int32_t dtype;
 } key_group;
 
-/* A group that runs past the step repeats the last key. After `rows`, the kernel reads `then`. */
+/* A group that runs past the step repeats the last key. The tile reads `bytes` of each row, and
+ * after `rows` it reads `then`. */
 INLINE key_group group_at(const ba_step *step, const ba_rows *rows, int j, const int count,
-                          const ba_ahead *then) {
+                          ptrdiff_t bytes, const ba_ahead *then) {
     key_group g = {.step = rows->step, .dtype = rows->dtype};
     UNROLL
     for (int i = 0; i < count; i++)
         g.at[i] = row_at(rows, min_int(j + i, step->last - 1), 0);
     const int beyond = j + AHEAD - step->last;
-    const char *target = beyond < 0            ? row_at(rows, j + AHEAD, 0)
-                         : beyond < then->rows ? then->at[beyond] + then->offset
-                                               : g.at[0];
-    g.ahead = (uintptr_t)target - (uintptr_t)g.at[0];
+    g.ahead = (uintptr_t)(beyond < 0            ? row_at(rows, j + AHEAD, 0)
+                          : beyond < then->rows ? then->at[beyond] + then->offset
+                                                : g.at[0]);
+    g.pitch = (uintptr_t)g.at[1] - (uintptr_t)g.at[0];
+    /* Two streams keep more lines in flight, but within one page they only confuse the hardware. */
+    g.streams = g.pitch != (uintptr_t)bytes ? 0 : bytes * count >= 2 * PAGE ? 2 : 1;
     return g;
 }
 
-/* Two vectors of a row from byte `at` on, in the order that vec_pair_order gives. */
-INLINE void load_pair(const key_group *g, int i, ptrdiff_t at, const bool prefetch,
-                      const int32_t dtype, vec *x) {
-    const char *p = g->at[i] + at;
-    if (dtype == STRIDED) {
-        x[0] = load_elements(p, g->step, g->dtype, VEC);
-        x[1] = load_elements(p + VEC * g->step, g->step, g->dtype, VEC);
-        vec_pair_order(x, g->dtype);
+/* Asks for as much memory as a pair of vectors from each of `keys` rows, and where it can, in the
+ * order of the addresses. */
+INLINE void prefetch_pairs(const key_group *g, uintptr_t at, const uintptr_t keys,
+                           const int32_t dtype) {
+    if (dtype == STRIDED) return;
+    const uintptr_t bytes = PAIR * (uintptr_t)ba_dtype_size(dtype), half = keys / 2;
+    if (g->streams) {
+        const uintptr_t first = g->ahead + at * (g->streams == 1 ? keys : half);
+        const uintptr_t second = first + half * (g->streams == 1 ? bytes : g->pitch);
+        UNROLL
+        for (uintptr_t byte = 0; byte < half * bytes; byte += 64)
+            prefetch_line(first + byte);
+        UNROLL
+        for (uintptr_t byte = 0; byte < half * bytes; byte += 64)
+            prefetch_line(second + byte);
         return;
     }
-    for (int line = 0; prefetch && line < PAIR * ba_dtype_size(dtype); line += 64)
-        prefetch_line((uintptr_t)g->at[i] + ((uintptr_t)at + g->ahead) + (uintptr_t)line);
-    vec_load_pair(p, dtype, x);
+    for (uintptr_t i = 0, row = g->ahead + at; i < keys; i++, row += g->pitch)
+        for (uintptr_t byte = 0; byte < bytes; byte += 64)
+            prefetch_line(row + byte);
+}
+
+/* Two vectors of a row from byte `at` on, in the order that vec_pair_order gives. */
+INLINE void load_pair(const key_group *g, int i, ptrdiff_t at, const int32_t dtype, vec *x) {
+    const char *p = g->at[i] + at;
+    if (dtype != STRIDED) {
+        vec_load_pair(p, dtype, x);
+        return;
+    }
+    x[0] = load_elements(p, g->step, g->dtype, VEC);
+    x[1] = load_elements(p + VEC * g->step, g->step, g->dtype, VEC);
+    vec_pair_order(x, g->dtype);
 }
 
 INLINE ptrdiff_t channel_step(const key_group *g, const int32_t dtype) {
     return dtype == STRIDED ? g->step : ba_dtype_size(dtype);
 }
 
-INLINE void dot_rows(float *scores, const float *q, int dim, const key_group *g, ptrdiff_t at,
-                     const int rows, const bool prefetch, const int32_t dtype) {
+INLINE void dot_rows(float *scores, const float *q, ptrdiff_t stride, int dim, const key_group *g,
+                     ptrdiff_t at, const int rows, const bool prefetch, const int32_t dtype) {
     const ptrdiff_t step = channel_step(g, dtype);
     vec sum[DOT_ROWS][DOT_KEYS];
     UNROLL
     for (int i = 0; i < rows * DOT_KEYS; i++)
         sum[i / DOT_KEYS][i % DOT_KEYS] = vec_splat(0);
 
-    /* The rows of a pass are interleaved, a vector of each in turn. */
-    for (const float *end = q + (ptrdiff_t)(dim / PAIR) * PAIR * rows; q != end;
-         q += (ptrdiff_t)PAIR * rows, at += PAIR * step) {
+    for (const float *end = q + dim / PAIR * stride; q != end; q += stride, at += PAIR * step) {
         vec query[2 * DOT_ROWS], x[2];
+        if (prefetch) prefetch_pairs(g, (uintptr_t)at, DOT_KEYS, dtype);
         UNROLL
         for (ptrdiff_t i = 0; i < (ptrdiff_t)2 * rows; i++)
             query[i] = vec_load(q + i * VEC);
         UNROLL
         for (int j = 0; j < DOT_KEYS; j++) {
-            load_pair(g, j, at, prefetch, dtype, x);
+            load_pair(g, j, at, dtype, x);
             UNROLL
             for (int i = 0; i < 2 * rows; i++)
-                sum[i % rows][j] = vec_fma(x[i / rows], query[i], sum[i % rows][j]);
+                sum[i / 2][j] = vec_fma(x[i % 2], query[i], sum[i / 2][j]);
         }
     }
-    for (int left = dim % PAIR; left > 0;
-         left -= VEC, q += (ptrdiff_t)VEC * rows, at += VEC * step) {
+    for (int left = dim % PAIR; left > 0; left -= VEC, q += VEC, at += VEC * step) {
         UNROLL
         for (int j = 0; j < DOT_KEYS; j++) {
             const vec x = load_elements(g->at[j] + at, step, dtype ? dtype : g->dtype, left);
             UNROLL
             for (ptrdiff_t r = 0; r < rows; r++)
-                sum[r][j] = vec_fma(x, vec_load(q + r * VEC), sum[r][j]);
+                sum[r][j] = vec_fma(x, vec_load(q + r * PAIR), sum[r][j]);
         }
     }
     UNROLL
@@ -100,10 +128,11 @@ INLINE void dot_rows(float *scores, const float *q, int dim, const key_group *g,
 /* Scores count keys from step->first. */
 INLINE void dot_keys_as(const ba_tile *tile, const ba_step *step, const int32_t dtype) {
     const int dim = tile->dim, heads = tile->heads, rows = tile->head_rows;
-    const ptrdiff_t head_step = step->k.head_step;
+    const ptrdiff_t head_step = step->k.head_step, stride = pair_stride(tile);
+    const ptrdiff_t bytes = (heads - 1) * head_step + dim * step->k.step;
     const ba_ahead values = ba_ahead_of(&step->v, step->first, step->last, tile->v_dim);
     for (int j = step->first; j < step->last; j += DOT_KEYS) {
-        const key_group g = group_at(step, &step->k, j, DOT_KEYS, &values);
+        const key_group g = group_at(step, &step->k, j, DOT_KEYS, bytes, &values);
         const float *q = step->queries;
         float *scores = (float *)step->scratch + (j - step->first);
         for (int head = 0; head < heads; head++) {
@@ -111,11 +140,12 @@ INLINE void dot_keys_as(const ba_tile *tile, const ba_step *step, const int32_t 
             const int first = (rows - 1) % DOT_ROWS + 1;
             UNROLL
             for (int n = 1; n <= DOT_ROWS; n++)
-                if (n == first) dot_rows(scores, q, dim, &g, head * head_step, n, true, dtype);
+                if (n == first)
+                    dot_rows(scores, q, stride, dim, &g, head * head_step, n, true, dtype);
             for (ptrdiff_t row = first; row < rows; row += DOT_ROWS)
-                dot_rows(scores + row * BLOCK_KEYS, q + row * padded(dim), dim, &g,
+                dot_rows(scores + row * BLOCK_KEYS, q + row * PAIR, stride, dim, &g,
                          head * head_step, DOT_ROWS, false, dtype);
-            q += rows * padded(dim);
+            q += (ptrdiff_t)rows * PAIR;
             scores += (ptrdiff_t)rows * BLOCK_KEYS;
         }
     }
@@ -170,28 +200,29 @@ static __attribute__((noinline)) void weigh_rows(const ba_tile *tile, const ba_s
         }
 
         if (top > old && old != -INFINITY) {
-            float decay[VEC], *out = step->state.out + row * padded(tile->v_dim);
+            float decay[VEC];
             vec_store(decay, weight_of(vec_splat(old), pivot, to_log2));
             step->state.sum[row] *= decay[0];
-            for (int e = 0; e < tile->v_dim; e += VEC)
-                vec_store(out + e, vec_mul(vec_load(out + e), vec_load(decay)));
+            for (int e = 0; e < tile->v_dim; e += VEC) {
+                float *out = step->state.out + place_of(tile, row, e);
+                vec_store(out, vec_mul(vec_load(out), vec_load(decay)));
+            }
         }
         step->state.sum[row] += vec_reduce_add(sum);
     }
 }
 
 /* Adds the group's values to one or two vectors of each row; `left` counts only for one. */
-INLINE void sum_channels(float *out, ptrdiff_t stride, const float *weights, const key_group *g,
-                         ptrdiff_t at, int left, const int rows, const int vecs,
-                         const bool prefetch, const int32_t dtype) {
+INLINE void sum_channels(float *out, const float *weights, const key_group *g, ptrdiff_t at,
+                         int left, const int rows, const int vecs, const int32_t dtype) {
     vec sum[VALUE_ROWS][2], x[2];
     UNROLL
     for (ptrdiff_t i = 0; i < (ptrdiff_t)rows * vecs; i++)
-        sum[i / vecs][i % vecs] = vec_load(out + i / vecs * stride + i % vecs * VEC);
+        sum[i / vecs][i % vecs] = vec_load(out + i / vecs * PAIR + i % vecs * VEC);
     UNROLL
     for (int j = 0; j < VALUE_KEYS; j++) {
         if (vecs == 2)
-            load_pair(g, j, at, prefetch, dtype, x);
+            load_pair(g, j, at, dtype, x);
         else
             x[0] = load_elements(g->at[j] + at, channel_step(g, dtype), dtype ? dtype : g->dtype,
                                  left);
@@ -205,35 +236,41 @@ INLINE void sum_channels(float *out, ptrdiff_t stride, const float *weights, con
     }
     UNROLL
     for (ptrdiff_t i = 0; i < (ptrdiff_t)rows * vecs; i++)
-        vec_store(out + i / vecs * stride + i % vecs * VEC, sum[i / vecs][i % vecs]);
+        vec_store(out + i / vecs * PAIR + i % vecs * VEC, sum[i / vecs][i % vecs]);
 }
 
-INLINE void sum_rows(float *out, const float *weights, int v_dim, const key_group *g, ptrdiff_t at,
-                     const int rows, const bool prefetch, const int32_t dtype) {
-    const ptrdiff_t step = channel_step(g, dtype), stride = padded(v_dim);
-    for (const float *end = out + (ptrdiff_t)(v_dim / PAIR) * PAIR; out != end;
-         out += PAIR, at += PAIR * step)
-        sum_channels(out, stride, weights, g, at, PAIR, rows, 2, prefetch, dtype);
+INLINE void sum_rows(float *out, ptrdiff_t stride, const float *weights, int v_dim,
+                     const key_group *g, ptrdiff_t at, const int rows, const bool prefetch,
+                     const int32_t dtype) {
+    const ptrdiff_t step = channel_step(g, dtype);
+    for (const float *end = out + v_dim / PAIR * stride; out != end;
+         out += stride, at += PAIR * step) {
+        if (prefetch) prefetch_pairs(g, (uintptr_t)at, VALUE_KEYS, dtype);
+        sum_channels(out, weights, g, at, PAIR, rows, 2, dtype);
+    }
     for (int left = v_dim % PAIR; left > 0; left -= VEC, out += VEC, at += VEC * step)
-        sum_channels(out, stride, weights, g, at, left, rows, 1, false, dtype);
+        sum_channels(out, weights, g, at, left, rows, 1, dtype);
 }
 
 INLINE void sum_values_as(const ba_tile *tile, const ba_step *step, const int32_t dtype) {
     const int v_dim = tile->v_dim, heads = tile->heads, rows = tile->head_rows;
-    const ptrdiff_t head_step = step->v.head_step;
+    const ptrdiff_t head_step = step->v.head_step, stride = pair_stride(tile);
+    const ptrdiff_t bytes = (heads - 1) * head_step + v_dim * step->v.step;
     for (int j = step->first; j < step->last; j += VALUE_KEYS) {
-        const key_group g = group_at(step, &step->v, j, VALUE_KEYS, &step->ahead[BA_NEXT_KEYS]);
+        const key_group g =
+            group_at(step, &step->v, j, VALUE_KEYS, bytes, &step->ahead[BA_NEXT_KEYS]);
         const float *weights = (const float *)step->scratch + (j - step->first);
         float *out = step->state.out;
         for (int head = 0; head < heads; head++) {
             const int first = (rows - 1) % VALUE_ROWS + 1;
             UNROLL
             for (int n = 1; n <= VALUE_ROWS; n++)
-                if (n == first) sum_rows(out, weights, v_dim, &g, head * head_step, n, true, dtype);
+                if (n == first)
+                    sum_rows(out, stride, weights, v_dim, &g, head * head_step, n, true, dtype);
             for (ptrdiff_t row = first; row < rows; row += VALUE_ROWS)
-                sum_rows(out + row * padded(v_dim), weights + row * BLOCK_KEYS, v_dim, &g,
+                sum_rows(out + row * PAIR, stride, weights + row * BLOCK_KEYS, v_dim, &g,
                          head * head_step, VALUE_ROWS, false, dtype);
-            out += rows * padded(v_dim);
+            out += (ptrdiff_t)rows * PAIR;
             weights += (ptrdiff_t)rows * BLOCK_KEYS;
         }
     }
@@ -260,20 +297,14 @@ static size_t scratch_bytes(int rows, int dim, int v_dim) {
 
 static void pack_queries(const ba_tile *tile, const ba_rows *q, void *packed) {
     const vec factor = vec_splat(tile->scoring.q_scale);
-    const int dim = tile->dim, first = (tile->head_rows - 1) % DOT_ROWS + 1;
-    for (int row = 0, pass; row < tile->rows; row += pass) {
-        pass = row % tile->head_rows ? DOT_ROWS : first;
-        for (int r = 0; r < pass; r++) {
-            float *to = (float *)packed + row * padded(dim) + (ptrdiff_t)r * VEC;
-            for (ptrdiff_t d = 0; d < dim; d += PAIR) {
-                const int left = dim - (int)d;
-                vec x[2] = {row_load(q, row + r, (int)d, left),
-                            left > VEC ? row_load(q, row + r, (int)d + VEC, left - VEC)
-                                       : vec_splat(0)};
-                if (left >= PAIR) vec_pair_order(x, tile->k_dtype);
-                vec_store(to + d * pass, vec_mul(x[0], factor));
-                vec_store(to + (d + VEC) * pass, vec_mul(x[1], factor));
-            }
+    for (int row = 0; row < tile->rows; row++) {
+        for (int d = 0, left = tile->dim; left > 0; d += PAIR, left -= PAIR) {
+            float *to = (float *)packed + place_of(tile, row, d);
+            vec x[2] = {row_load(q, row, d, left),
+                        left > VEC ? row_load(q, row, d + VEC, left - VEC) : vec_splat(0)};
+            if (left >= PAIR) vec_pair_order(x, tile->k_dtype);
+            vec_store(to, vec_mul(x[0], factor));
+            vec_store(to + VEC, vec_mul(x[1], factor));
         }
     }
 }
@@ -288,18 +319,21 @@ static void fold_rows(const ba_tile *tile, const ba_state *into, const ba_state 
             vec_store(other, b);
         }
         const vec a = vec_splat(own[row % VEC]), b = vec_splat(other[row % VEC]);
-        for (ptrdiff_t at = row * padded(tile->v_dim), end = at + tile->v_dim; at < end; at += VEC)
+        for (int e = 0; e < tile->v_dim; e += VEC) {
+            const ptrdiff_t at = place_of(tile, row, e);
             vec_store(into->out + at,
                       vec_fma(vec_load(into->out + at), a, vec_mul(vec_load(from->out + at), b)));
+        }
     }
 }
 
 static void store_rows(const ba_tile *tile, const ba_state *state, const ba_rows *out) {
     for (int row = 0; row < tile->rows; row++) {
-        const float *from = state->out + row * padded(tile->v_dim);
+
         const vec sum = vec_splat(state->sum[row]);
         for (int e = 0, left = tile->v_dim; left > 0; e += PAIR, left -= PAIR) {
-            vec x[2] = {vec_load(from + e), vec_load(from + e + VEC)};
+            const float *from = state->out + place_of(tile, row, e);
+            vec x[2] = {vec_load(from), vec_load(from + VEC)};
             if (left >= PAIR) vec_pair_order(x, tile->v_dtype);
             row_store(out, row, e, left, normalised(x[0], sum));
             if (left > VEC) row_store(out, row, e + VEC, left - VEC, normalised(x[1], sum));
