@@ -14,7 +14,7 @@ from .peers import Form
 from .timing import Measure, alternate, median_ratio, seconds_per_call, timed
 from .workloads import Problem
 
-CONTENDS = 1.5  # a peer slower than this times the fastest gets no more rounds
+CONTENDS = 2.0  # a peer slower than this times the fastest gets no more rounds
 SLOW = 1.0  # seconds; a slower call needs no warm-up, and gets a third of the rounds
 WRONG = 0.1  # an error that shows the peer computed something else
 
