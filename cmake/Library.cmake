@@ -20,7 +20,7 @@ endfunction()
 function(bandattn_kernels target isa)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "VEC" "SOURCES;FLAGS")
   if(NOT arg_SOURCES)
-    set(arg_SOURCES convert.c decode.c prefill.c)
+    set(arg_SOURCES backward.c convert.c decode.c prefill.c)
   endif()
   list(TRANSFORM arg_SOURCES PREPEND cpu/kernels/)
   bandattn_objects(${target} ${arg_SOURCES})
@@ -29,12 +29,12 @@ function(bandattn_kernels target isa)
 endfunction()
 
 bandattn_objects(bandattn_common
-  api/append.c api/attention.c api/check_args.c api/check_band.c api/check_form.c
-  api/check_number.c api/check_tokens.c api/context.c api/error.c api/key_ranges.c api/merge.c
-  api/overlap.c api/rotary.c api/tensor.c
-  cpu/append.c cpu/dispatch.c cpu/forward.c cpu/merge.c cpu/plan.c cpu/rotary.c cpu/sweep.c
-  cpu/task.c
-  reference/reference.c
+  api/append.c api/attention.c api/backward.c api/check_args.c api/check_band.c api/check_form.c
+  api/check_gradients.c api/check_number.c api/check_tokens.c api/context.c api/error.c
+  api/key_ranges.c api/merge.c api/overlap.c api/rotary.c api/tensor.c
+  cpu/append.c cpu/backward.c cpu/backward_task.c cpu/dispatch.c cpu/forward.c cpu/merge.c
+  cpu/plan.c cpu/rotary.c cpu/sweep.c cpu/task.c cpu/walk.c
+  reference/gradients.c reference/reference.c
   runtime/isa.c runtime/threads.c)
 target_link_libraries(bandattn_common PRIVATE ${bandattn_links})
 bandattn_objects(bandattn_cpu runtime/cpu.c)
@@ -47,15 +47,16 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
   bandattn_kernels(bandattn_avx2 avx2 VEC AVX2 FLAGS ${avx2})
   bandattn_kernels(bandattn_avx512 avx512 VEC AVX512 FLAGS ${avx512})
-  bandattn_kernels(bandattn_amx amx VEC AVX512 SOURCES amx.c
+  bandattn_kernels(bandattn_amx amx VEC AVX512 SOURCES amx.c backward_amx.c
                    FLAGS ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
-  bandattn_kernels(bandattn_avx512_bf16 avx512 VEC AVX512 SOURCES avx512_bf16.c
+  bandattn_kernels(bandattn_avx512_bf16 avx512 VEC AVX512 SOURCES avx512_bf16.c backward_avx512_bf16.c
                    FLAGS ${avx512} -mavx512bf16)
   list(APPEND bandattn_parts bandattn_avx2 bandattn_avx512 bandattn_avx512_bf16 bandattn_amx)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   set(bandattn_arm ON)
   bandattn_kernels(bandattn_neon neon VEC NEON)
-  bandattn_kernels(bandattn_neon_bf16 neon VEC NEON SOURCES neon_bf16.c FLAGS -march=armv8.2-a+bf16)
+  bandattn_kernels(bandattn_neon_bf16 neon VEC NEON SOURCES neon_bf16.c backward_neon_bf16.c
+                   FLAGS -march=armv8.2-a+bf16)
   list(APPEND bandattn_parts bandattn_neon bandattn_neon_bf16)
 endif()
 

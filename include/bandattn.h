@@ -230,8 +230,8 @@ enum {
 };
 
 /* A host's own threads: call task(data, i) once for each i in [0, count), in any order and on any
- * threads, and return when all have returned. Tasks never wait for each other, so running them in
- * turn is correct. */
+ * threads, and return when all have returned. A task waits only for one that is already
+ * running, so running them in turn is correct. */
 typedef void (*bandattn_task)(void *data, int32_t index);
 typedef void (*bandattn_parallel_for)(void *user, int32_t count, bandattn_task task, void *data);
 
@@ -323,6 +323,11 @@ typedef struct bandattn_args {
     /* Nonzero: a token's row has the same bits in one prefill, in any chunking of it, and in
      * decode. Steps of fewer than 16 rows on a KV head get slower. */
     int32_t invariant;
+    /* 0 to 1: the share of the weights that is dropped after the division by Z. The others are
+     * scaled by 1 / (1 - dropout). A weight's draw depends on the seed, its sequence's index, its
+     * query head, p and j, and on nothing else. */
+    double dropout;
+    uint64_t seed;
     /* Optional scratch memory of any alignment, for one call at a time. With it, a call allocates
      * nothing. */
     void *workspace;
@@ -351,7 +356,7 @@ BANDATTN_API bandattn_status bandattn_check(const bandattn_args *args, bandattn_
 BANDATTN_API bandattn_status bandattn_reference(const bandattn_args *args, bandattn_error *error);
 
 enum {
-    BANDATTN_PROBABILITIES = 0, /* exp(score) / Z, and 0 for a hidden key */
+    BANDATTN_PROBABILITIES = 0, /* exp(score) / Z after dropout, and 0 for a hidden key */
     BANDATTN_SCORES = 1         /* the final score, and -inf for a hidden key */
 };
 
@@ -360,6 +365,47 @@ enum {
 BANDATTN_API bandattn_status bandattn_weights(const bandattn_args *args, int32_t kind,
                                               const bandattn_tensor *weights,
                                               bandattn_error *error);
+
+/* ---- Gradients --------------------------------------------------------------------------- */
+
+/* Each is optional, and has the shape of the tensor that it is the gradient of. One that is not
+ * given is zero if it comes in, and is not computed if it goes out. The outputs are overwritten
+ * whole: hidden keys, empty rows and padding get exact zeros. */
+typedef struct bandattn_gradients {
+    uint32_t struct_size;
+    /* Nonzero: `out` and `lse` are not this call's own, but bandattn_merge's over it and other
+     * keys. d_q is then this call's share, and d_sinks is whole. */
+    int32_t merged;
+    bandattn_tensor d_out;   /* in: float */
+    bandattn_tensor d_lse;   /* in: F32 */
+    bandattn_tensor d_q;     /* float */
+    bandattn_tensor d_k;     /* float */
+    bandattn_tensor d_v;     /* float */
+    bandattn_tensor d_sinks; /* F32 */
+    bandattn_tensor d_mask;  /* F32: for a float mask, summed over the axes that it broadcasts */
+} bandattn_gradients;
+
+#define BANDATTN_GRADIENTS_INIT BANDATTN_INIT(bandattn_gradients)
+
+/* The backward pass of a call. `args` are that call's, with its results still in `out` and `lse`,
+ * which are only read. Dense and packed forms have one; pages and rings do not. The gradients have
+ * the same bits for any thread count. */
+BANDATTN_API bandattn_status bandattn_backward(const bandattn_context *context,
+                                               const bandattn_args *args,
+                                               const bandattn_gradients *gradients,
+                                               bandattn_error *error);
+
+/* As bandattn_workspace_size, for bandattn_backward. It is linear in the lengths. */
+BANDATTN_API bandattn_status bandattn_backward_workspace_size(const bandattn_context *context,
+                                                              const bandattn_args *args,
+                                                              uint64_t *size,
+                                                              bandattn_error *error);
+
+/* The gradients by the definition, into F64 tensors. It reads neither `out` nor `lse`, and so does
+ * not take `merged`. */
+BANDATTN_API bandattn_status bandattn_reference_backward(const bandattn_args *args,
+                                                         const bandattn_gradients *gradients,
+                                                         bandattn_error *error);
 
 /* ---- Joining partial results ------------------------------------------------------------- */
 

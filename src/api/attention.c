@@ -1,11 +1,9 @@
 /* The entry points that take bandattn_args. */
-#include <stdlib.h>
-
 #include "api/check_args.h"
 #include "api/context.h"
+#include "api/workspace.h"
 #include "cpu/forward.h"
 #include "reference/reference.h"
-#include "runtime/float_mode.h"
 
 bandattn_status bandattn_workspace_size(const bandattn_context *context, const bandattn_args *args,
                                         uint64_t *size, bandattn_error *error) {
@@ -24,25 +22,13 @@ bandattn_status bandattn_attention(const bandattn_context *context, const bandat
     ba_call call;
     BA_TRY(ba_resolve_context(context, &c, error));
     BA_TRY(ba_check_sizes(args, BA_FOR_KERNELS, &call, error));
-    /* The default scale is rounded here. The mode must not outlast this: a thread that starts
-     * during the call would inherit it for good. */
-    const ba_float_mode mode = ba_swap_float_mode(BA_KERNEL_FLOAT_MODE);
-    const bandattn_status checked = ba_check_contents(&call, error);
-    ba_swap_float_mode(mode);
-    BA_TRY(checked);
-
-    const size_t needed = ba_forward_workspace(&call.problem, c.max_isa, c.threads.count);
-    void *given = call.args.workspace;
-    if (given && call.args.workspace_size < needed)
-        return BA_BAD_VALUE("workspace_size is %" PRIu64
-                            ": this call needs %zu bytes on %d threads, "
-                            "as bandattn_workspace_size reports",
-                            call.args.workspace_size, needed, c.threads.count);
-    void *workspace = given ? given : malloc(needed);
-    if (!workspace)
-        return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a workspace of %zu bytes", needed);
+    BA_TRY(ba_check_contents(&call, error));
+    void *workspace;
+    BA_TRY(ba_get_workspace(&call.args,
+                            ba_forward_workspace(&call.problem, c.max_isa, c.threads.count),
+                            c.threads.count, "bandattn_workspace_size", &workspace, error));
     ba_forward(&call.problem, c.max_isa, &c.threads, workspace);
-    if (!given) free(workspace);
+    ba_put_workspace(&call.args, workspace);
     return BANDATTN_OK;
 }
 

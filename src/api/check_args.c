@@ -6,6 +6,7 @@
 #include "api/check_form.h"
 #include "api/check_number.h"
 #include "api/growable.h"
+#include "runtime/float_mode.h"
 
 static int float_types(const ba_call *call) {
     return call->purpose == BA_FOR_KERNELS ? BA_FLOATS : BA_FLOATS | BA_F64;
@@ -128,6 +129,8 @@ bandattn_status ba_check_sizes(const bandattn_args *args, ba_purpose purpose, ba
     const bool one_type = a->q.dtype == a->k.dtype && a->q.dtype == a->v.dtype;
     p->compute = a->compute ? a->compute : one_type ? a->q.dtype : BANDATTN_F32;
     p->invariant = a->invariant;
+    p->packed_queries = packed_queries(a);
+    p->packed_keys = packed_keys(a);
     return BANDATTN_OK;
 }
 
@@ -173,13 +176,17 @@ static bandattn_status check_forms(const bandattn_args *a, ba_problem *p, bandat
 
 static bool fits_f32(double x) { return fabs(x) <= FLT_MAX; }
 
-static bandattn_status check_numbers(const bandattn_args *a, ba_problem *p, bandattn_error *error) {
+static __attribute__((noinline)) bandattn_status
+check_numbers(const bandattn_args *a, ba_problem *p, bandattn_error *error) {
     if (a->scale.value != 0 && !a->scale.given)
         return BA_BAD_VALUE("scale has the value %g but `given` is 0: set both", a->scale.value);
     if (!fits_f32(a->scale.value))
         return BA_BAD_VALUE("scale is %g: it must be finite in f32", a->scale.value);
     if (!fits_f32(a->softcap) || a->softcap < 0)
         return BA_BAD_VALUE("softcap is %g: it must be positive and finite in f32", a->softcap);
+    if (!(a->dropout >= 0 && a->dropout <= 1))
+        return BA_BAD_VALUE("dropout is %g: it must be 0 to 1", a->dropout);
+    p->dropout = ba_dropout_of(a->dropout, a->seed);
     p->scale = a->scale.given ? a->scale.value : 1 / sqrt(p->dim);
     p->softcap = a->softcap;
 
@@ -239,13 +246,17 @@ static bandattn_status check_keys(const ba_call *call, bandattn_error *error) {
 
 bandattn_status ba_check_contents(ba_call *call, bandattn_error *error) {
     const bandattn_args *a = &call->args;
-    bandattn_band band;
     BA_TRY(check_tensors(call, error));
     BA_TRY(check_forms(a, &call->problem, error));
-    BA_TRY(check_numbers(a, &call->problem, error));
+    /* The default scale is rounded here. The mode must not outlast this: a thread that starts
+     * during the call would inherit it for good. */
+    const ba_float_mode mode = ba_swap_float_mode(BA_KERNEL_FLOAT_MODE);
+    const bandattn_status numbers = check_numbers(a, &call->problem, error);
+    ba_swap_float_mode(mode);
+    BA_TRY(numbers);
     const bool same_tokens = !ba_given(&a->cu_seqlens_k) && packed_queries(a) == packed_keys(a) &&
                              call->problem.queries.size == call->problem.cache.slots.size;
-    BA_TRY(ba_check_band(a->band, same_tokens, &band, &call->problem, error));
+    BA_TRY(ba_check_band(a->band, same_tokens, &call->band, &call->problem, error));
     if (key_axis(call) == BA_ANY) BA_TRY(check_keys(call, error));
 
     if (!a->workspace && a->workspace_size)
@@ -253,11 +264,18 @@ bandattn_status ba_check_contents(ba_call *call, bandattn_error *error) {
                             ": give both or neither",
                             a->workspace_size);
     const int64_t bytes = (int64_t)(a->workspace_size < 1ULL << 60 ? a->workspace_size : 0);
-    const bandattn_tensor workspace = bandattn_tensor1(a->workspace, BANDATTN_BOOL, bytes);
+    call->workspace = bandattn_tensor1(a->workspace, BANDATTN_BOOL, bytes);
+    ba_named tensors[BA_CALL_TENSORS];
+    ba_name_tensors(call, tensors);
+    return ba_check_overlap(tensors, 3, BA_CALL_TENSORS, error);
+}
+
+void ba_name_tensors(const ba_call *call, ba_named *names) {
+    const bandattn_args *a = &call->args;
     const ba_named tensors[] = {
-        {out_role(call).name, &a->out},
+        {"workspace", &call->workspace},
+        {call->purpose == BA_FOR_WEIGHTS ? "weights" : "out", &a->out},
         {"lse", &a->lse},
-        {"workspace", &workspace},
         {"q", &a->q},
         {"k", &a->k},
         {"v", &a->v},
@@ -267,7 +285,8 @@ bandattn_status ba_check_contents(ba_call *call, bandattn_error *error) {
         {"cu_seqlens_q", &a->cu_seqlens_q},
         {"cu_seqlens_k", &a->cu_seqlens_k},
         {"block_table", &a->block_table},
-        BA_BAND_TENSORS(band),
+        BA_BAND_TENSORS(call->band),
     };
-    return ba_check_overlap(tensors, 3, sizeof tensors / sizeof *tensors, error);
+    _Static_assert(sizeof tensors == BA_CALL_TENSORS * sizeof *tensors, "BA_CALL_TENSORS is stale");
+    memcpy(names, tensors, sizeof tensors);
 }

@@ -2,7 +2,7 @@
 #ifndef BA_API_CHECK_ARGS_H
 #define BA_API_CHECK_ARGS_H
 
-#include "api/error.h"
+#include "api/overlap.h"
 #include "core/problem.h"
 
 typedef enum ba_purpose { BA_FOR_KERNELS, BA_FOR_REFERENCE, BA_FOR_WEIGHTS } ba_purpose;
@@ -10,6 +10,8 @@ typedef enum ba_purpose { BA_FOR_KERNELS, BA_FOR_REFERENCE, BA_FOR_WEIGHTS } ba_
 typedef struct ba_call {
     ba_purpose purpose;
     bandattn_args args; /* our own copy, at our own size */
+    bandattn_band band;
+    bandattn_tensor workspace;
     ba_problem problem; /* for weights, `out` is the matrix */
 } ba_call;
 
@@ -19,5 +21,9 @@ bandattn_status ba_check_sizes(const bandattn_args *args, ba_purpose purpose, ba
 
 /* The second half: everything else. For weights, put the matrix in `args.out` before it. */
 bandattn_status ba_check_contents(ba_call *call, bandattn_error *error);
+
+/* Lists every tensor of a checked call. The workspace comes first, and then `out` and `lse`. */
+#define BA_CALL_TENSORS 18
+void ba_name_tensors(const ba_call *call, ba_named *names);
 
 #endif

@@ -2,6 +2,7 @@
 #ifndef BA_CORE_PROBLEM_H
 #define BA_CORE_PROBLEM_H
 
+#include "core/dropout.h"
 #include "core/kv.h"
 
 typedef struct ba_problem {
@@ -10,6 +11,7 @@ typedef struct ba_problem {
     int32_t dim, v_dim;
     int32_t compute;
     bool invariant;
+    bool packed_queries, packed_keys; /* known before any tensor is read */
 
     ba_tokens queries;
     ba_cache cache;
@@ -19,6 +21,7 @@ typedef struct ba_problem {
     ba_view slopes;       /* (B, H) */
     ba_view sinks;        /* (H) */
     double scale, softcap;
+    ba_dropout dropout;
 
     ba_band band;
     bool bottom_right;

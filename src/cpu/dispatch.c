@@ -2,28 +2,28 @@
 
 #include "runtime/isa.h"
 
+#define VECTOR_KERNELS(isa) \
+    { &ba_prefill_##isa, &ba_decode_##isa, &ba_backward_##isa, &ba_convert_##isa }
+#define BF16_KERNELS(name, isa) \
+    { &ba_prefill_##name, &ba_decode_##isa, &ba_backward_##name, &ba_convert_##isa }
+
 static const struct {
-    ba_kernels kernels;
-    const ba_kernel *bf16_prefill; /* for CPUs where it pays */
+    ba_kernels plain;
+    ba_kernels bf16; /* for CPUs where they pay */
 } by_isa[] = {
-    [BANDATTN_ISA_PORTABLE] = {{&ba_prefill_portable, &ba_decode_portable, &ba_convert_portable},
-                               NULL},
+    [BANDATTN_ISA_PORTABLE] = {.plain = VECTOR_KERNELS(portable)},
 #if defined(__x86_64__)
-    [BANDATTN_ISA_AVX2] = {{&ba_prefill_avx2, &ba_decode_avx2, &ba_convert_avx2}, NULL},
-    [BANDATTN_ISA_AVX512] = {{&ba_prefill_avx512, &ba_decode_avx512, &ba_convert_avx512},
-                             &ba_prefill_avx512_bf16},
-    [BANDATTN_ISA_AMX] = {{&ba_prefill_amx, &ba_decode_avx512, &ba_convert_avx512}, NULL},
+    [BANDATTN_ISA_AVX2] = {.plain = VECTOR_KERNELS(avx2)},
+    [BANDATTN_ISA_AVX512] = {VECTOR_KERNELS(avx512), BF16_KERNELS(avx512_bf16, avx512)},
+    [BANDATTN_ISA_AMX] = {.plain = BF16_KERNELS(amx, avx512)},
 #elif defined(__aarch64__)
-    [BANDATTN_ISA_NEON] = {{&ba_prefill_neon, &ba_decode_neon, &ba_convert_neon},
-                           &ba_prefill_neon_bf16},
+    [BANDATTN_ISA_NEON] = {VECTOR_KERNELS(neon), BF16_KERNELS(neon_bf16, neon)},
 #endif
 };
 
 ba_kernels ba_choose_kernels(int max_isa, int32_t compute) {
     const bool bf16 = compute == BANDATTN_BF16;
     const int isa = ba_usable_isa(max_isa, bf16);
-    ba_kernels kernels = by_isa[isa].kernels;
-    if (bf16 && by_isa[isa].bf16_prefill && ba_usable_fast_bf16())
-        kernels.prefill = by_isa[isa].bf16_prefill;
-    return kernels;
+    return bf16 && by_isa[isa].bf16.prefill && ba_usable_fast_bf16() ? by_isa[isa].bf16
+                                                                     : by_isa[isa].plain;
 }

@@ -15,7 +15,6 @@ typedef struct job {
     ba_plan plan;
     char *workers;
     size_t worker_bytes;
-
 } job;
 
 static ba_worker lay_out_worker(const job *j, ba_arena *arena) {
@@ -24,15 +23,10 @@ static ba_worker lay_out_worker(const job *j, ba_arena *arena) {
     const size_t prefill = j->kernels.prefill->scratch_bytes(rows, p->dim, p->v_dim);
     const size_t decode = j->kernels.decode->scratch_bytes(rows, p->dim, p->v_dim);
     ba_worker w = {0};
-    w.keys = ba_take(arena, rows, sizeof *w.keys);
-    w.rows = ba_take(arena, rows, sizeof *w.rows);
-    w.in_at = ba_take(arena, rows, sizeof *w.in_at);
+    w.lists = ba_take_row_lists(arena, rows);
+    w.q_at = ba_take(arena, rows, sizeof *w.q_at);
     w.out_at = ba_take(arena, rows, sizeof *w.out_at);
     w.next_at = ba_take(arena, rows, sizeof *w.next_at);
-    w.lo = ba_take(arena, rows, sizeof *w.lo);
-    w.hi = ba_take(arena, rows, sizeof *w.hi);
-    w.slopes = ba_take(arena, rows, sizeof *w.slopes);
-    w.position = ba_take(arena, rows, sizeof *w.position);
     w.scratch = ba_take(arena, 1, prefill > decode ? prefill : decode);
     w.queries = ba_take(arena, rows * ba_round_up(p->dim, BA_CHANNEL_PAD), sizeof(float));
     w.states =

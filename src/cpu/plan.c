@@ -40,8 +40,9 @@ static double tile_cost(const ba_problem *p, const ba_sequence_plan *plan, int64
 /* Sets the kernel, the tiles, and their cost for one head each. */
 static void cut_tiles(const ba_problem *p, const ba_kernels *kernels, ba_sequence_plan *plan) {
     const int64_t rows = plan->seq.q_len * p->group;
-    /* Only the prefill kernels give a row the same arithmetic whatever rows are beside it. */
-    const bool few = !p->invariant && rows <= kernels->decode->tile_rows;
+    /* Only the prefill kernels give a row the same arithmetic whatever rows are beside it, and only
+     * they draw dropout. */
+    const bool few = !p->invariant && !p->dropout.on && rows <= kernels->decode->tile_rows;
     plan->kernel = few ? kernels->decode : kernels->prefill;
     if (!rows) return;
     const int64_t size =

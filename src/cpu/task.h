@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "cpu/plan.h"
+#include "cpu/walk.h"
 
 typedef struct ba_shared {
     const ba_problem *problem;
@@ -12,19 +13,11 @@ typedef struct ba_shared {
     _Atomic int *arrived; /* at a tile's first slot: how many of its pieces are done */
 } ba_shared;
 
-typedef struct ba_row {
-    int32_t token; /* counted from the tile's first */
-    int32_t head;  /* of the queries */
-} ba_row;
-
-/* One thread's memory. Up to `position`, each array has an entry for each row of a tile. */
+/* One thread's memory. */
 typedef struct ba_worker {
-    ba_row *rows;
-    ba_range *keys; /* by token: what it sees of the current part of the band */
-    char **in_at;   /* in q, and once that is packed, in the mask */
-    char **out_at;
+    ba_row_lists lists;
+    char **q_at, **out_at;
     char **next_at; /* in q, for the next task */
-    float *lo, *hi, *slopes, *position;
     void *scratch;
     float *queries;
     float *states;      /* one for each level of the fold tree */

@@ -84,3 +84,10 @@ void ba_parallel_for(const ba_threads *threads, int32_t count, bandattn_task tas
     else if (count > 0)
         run_span(&all);
 }
+
+void ba_wait_a_little(int64_t turn) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+    if (turn > 1000) sched_yield();
+}

@@ -4,7 +4,8 @@
 include_directories(. ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 add_compile_definitions(SKIPPED=77)
 add_library(test_support OBJECT
-  support/accuracy.c support/calls.c support/draw.c support/forms.c support/tensors.c)
+  support/accuracy.c support/backward.c support/calls.c support/draw.c support/forms.c
+  support/gradient_accuracy.c support/plain.c support/tensors.c)
 
 function(add_harness name library cpu first_isa)
   add_library(${name} STATIC support/check.c $<TARGET_OBJECTS:${cpu}> $<TARGET_OBJECTS:test_support>)
@@ -29,7 +30,8 @@ function(add_vec_test name isa cpu)
   target_compile_definitions(test_vec_${name} PRIVATE NEEDED_ISA=BANDATTN_ISA_${isa} )
 endfunction()
 
-set(kernel_tests bits cases cost extremes forms process random rowwise)
+set(kernel_tests
+  bits cases cost dropout extremes forms gradient_bits gradient_cases gradients process random rowwise)
 add_harness(native bandattn bandattn_cpu PORTABLE)
 foreach(name IN LISTS kernel_tests ITEMS allocation band errors)
   add_library(objects_${name} OBJECT test_${name}.c)
@@ -43,7 +45,8 @@ endif()
 
 if(bandattn_x86)
   bandattn_kernels(bandattn_soft_avx512 avx512 VEC AVX512 FLAGS -O1)
-  bandattn_kernels(bandattn_soft_amx amx VEC AVX512 SOURCES amx.c avx512_bf16.c FLAGS -O1)
+  bandattn_kernels(bandattn_soft_amx amx VEC AVX512 FLAGS -O1
+                   SOURCES amx.c avx512_bf16.c backward_amx.c backward_avx512_bf16.c)
   target_include_directories(bandattn_soft_avx512 BEFORE PRIVATE emulation)
   target_include_directories(bandattn_soft_amx BEFORE PRIVATE emulation)
   add_library(soft_cpu OBJECT emulation/amx.c)

@@ -55,6 +55,7 @@ static bandattn_tensor own_part(bandattn_tensor t, int batch_rank, int64_t b) {
 static void any_neighbours(void) {
     for (int seed = 0; seed < trials(60); seed++, free_tensors()) {
         call c = draw_long_call(seed);
+        c.args.dropout = 0; /* its draw depends on the sequence's index */
         attend(&c);
         const int64_t b = c.args.q.shape[0] - 1;
         call part = c;

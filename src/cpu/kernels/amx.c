@@ -8,6 +8,7 @@
  */
 #define STRIP_VECS 1
 #include "cpu/kernels/pairs_avx512.h"
+#include "cpu/kernels/tiles_amx.h"
 
 enum {
     BLOCK_KEYS = 256,
@@ -17,18 +18,6 @@ enum {
     LINE_BYTES = 4 * SIDE,
     KEY_TILES = BLOCK_KEYS / PAIR
 };
-
-static void configure_tiles(void) {
-    /* Static, because GCC tells its optimiser that the instruction reads only 8 of these bytes. */
-    static const struct {
-        uint8_t palette, start_line, reserved[14];
-        uint16_t line_bytes[16];
-        uint8_t lines[16];
-    } config = {1, 0, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-    _tile_loadconfig(&config);
-}
-
-static void release_tiles(void) { _tile_release(); }
 
 /* Two runs of tiles along the summed axis. */
 typedef struct operand {

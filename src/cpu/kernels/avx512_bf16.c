@@ -2,10 +2,7 @@
  * an FMA; on Intel's it is slower than widening, and is not used. */
 #include "cpu/kernels/pairs_avx512.h"
 
-INLINE vec multiply_add(vec a, vec b, vec c) {
-    return _mm512_dpbf16_ps(c, __extension__(__m512bh) a, __extension__(__m512bh) b);
-}
-
+#define multiply_add multiply_add_pairs
 #include "cpu/kernels/product.h"
 
 enum { BLOCK_KEYS = 128, GROUP_ROWS = STRIP_ROWS };
@@ -33,16 +30,6 @@ INLINE float *bias_of(const ba_step *step, int strip) {
     return ((scratch *)step->scratch)->bias;
 }
 
-/* Two values' channels, each pair in one word. */
-INLINE vec join_values(vec even, vec odd) {
-    static const uint16_t in_turn[PAIR] = {0,  16, 1,  17, 2,  18, 3,  19, 4,  20, 5,
-                                           21, 6,  22, 7,  23, 8,  24, 9,  25, 10, 26,
-                                           11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
-    const __m512i both = __extension__(__m512i) _mm512_cvtne2ps_pbh(odd, even);
-    return _mm512_castsi512_ps(
-        _mm512_permutexvar_epi16(_mm512_maskz_loadu_epi16(~0U, in_turn), both));
-}
-
 INLINE vec load_value(const ba_step *step, const ba_rows *v, int j, int e, int n) {
     return j < step->first || j >= step->last ? vec_splat(0) : row_load(v, j, e, n);
 }
@@ -57,8 +44,8 @@ static void stage(const ba_tile *tile, const ba_step *step, const ba_rows *k, co
     for (int j = step->first / 2 * 2; j < step->last; j += 2)
         for (int e = 0; e < v_dim; e += VEC)
             vec_store(values_of(tile, s) + j / 2 * panel_stride(v_dim) + e,
-                      join_values(load_value(step, v, j, e, v_dim - e),
-                                  load_value(step, v, j + 1, e, v_dim - e)));
+                      join_lines(load_value(step, v, j, e, v_dim - e),
+                                 load_value(step, v, j + 1, e, v_dim - e)));
 }
 
 INLINE int turns_of(const ba_tile *tile, key_span keys) {
@@ -72,9 +59,10 @@ INLINE void attend(const ba_tile *tile, const ba_step *step, int row, key_span k
     const key_span all = widened(keys, 2);
     const int words = words_of(tile->dim), first_pair = all.first / 2;
     float decay[STRIP_ROWS];
-    dot_keys(s->scores + keys.first * strip.width, s->keys + keys.first * panel_stride(words),
-             keys.last - keys.first, words,
-             (const float *)step->queries + queries_offset(tile, strip), strip.width, ahead);
+    dot_lines(s->scores + keys.first * strip.width, s->keys + keys.first * panel_stride(words),
+              panel_stride(words), keys.last - keys.first, words,
+              (const float *)step->queries + queries_offset(tile, strip), strip.width, false,
+              ahead);
     for (column c = strip; c.lane < c.width; c.row += VEC, c.lane += VEC)
         vec_store(decay + c.lane,
                   weigh_column(tile, step, c, keys, all, s->bias, s->scores + c.lane));

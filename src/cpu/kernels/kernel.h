@@ -55,6 +55,13 @@ typedef struct ba_state {
     float *out; /* the weighted values, in the kernel's own layout */
 } ba_state;
 
+/* What dropout's draw depends on. */
+typedef struct ba_draws {
+    const ba_dropout *dropout;       /* NULL if there is none */
+    const uint32_t *head, *position; /* per row */
+    uint32_t sequence, start;        /* `start` is the position of the block's key 0 */
+} ba_draws;
+
 /* Keys are numbered from the start of their block. */
 typedef struct ba_step {
     const void *queries;
@@ -70,6 +77,7 @@ typedef struct ba_step {
     const float *position; /* of the row, counted like the keys; comes with `slopes` */
     ba_rows mask;          /* an element per key */
     bool mask_is_shared;   /* by all rows, as a padding mask is */
+    ba_draws draws;
 
     ba_ahead ahead[BA_AHEAD_LISTS];
 } ba_step;

@@ -1,14 +1,7 @@
-/* Many rows with Arm's BFMMLA in bf16: S^T = K Q^T and O^T = V^T P^T, as in prefill.c.
- *
- * The instruction multiplies two blocks of 2 lines by 4 numbers along the summed axis. Every
- * operand is laid out as runs of 8 lines: for each 4 numbers of depth, four such blocks side by
- * side. */
-#define STRIP_VECS 2
-#include "cpu/kernels/strip.h"
+/* Many rows with Arm's BFMMLA in bf16: S^T = K Q^T and O^T = V^T P^T, as in prefill.c. */
+#include "cpu/kernels/blocks_neon.h"
 
-enum { BLOCK_KEYS = 128, GROUP_ROWS = STRIP_ROWS, LINES = 8, BLOCKS = LINES / 2 };
-
-typedef bfloat16x8_t block;
+enum { BLOCK_KEYS = 128, GROUP_ROWS = STRIP_ROWS };
 
 typedef struct scratch {
     float scores[BLOCK_KEYS * STRIP_ROWS];
@@ -33,17 +26,6 @@ INLINE block *values_of(const ba_tile *tile, scratch *s) {
 INLINE float *bias_of(const ba_step *step, int strip) {
     (void)strip;
     return ((scratch *)step->scratch)->bias;
-}
-
-INLINE block block_of(vec first, vec second) {
-    return vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(first), second);
-}
-
-/* Four vectors along the depth become two blocks, in which their lanes are the lines. */
-INLINE void store_transposed(block *to, vec *v) {
-    vec_transpose(v);
-    to[0] = block_of(v[0], v[1]);
-    to[1] = block_of(v[2], v[3]);
 }
 
 static void pack_queries(const ba_tile *tile, const ba_rows *q, void *packed) {
@@ -83,29 +65,6 @@ static void stage(const ba_tile *tile, const ba_step *step, const ba_rows *k, co
     }
 }
 
-/* Eight lines of a strip: C = A B, or C = diag(decay) C + A B. */
-INLINE void multiply(float *c, const block *a, const block *b, ptrdiff_t depth, const vec *decay) {
-    vec sum[BLOCKS][BLOCKS];
-    UNROLL
-    for (int i = 0; i < BLOCKS * BLOCKS; i++)
-        sum[i / BLOCKS][i % BLOCKS] = vec_splat(0);
-    for (const block *end = a + depth; a != end; a += BLOCKS, b += BLOCKS) {
-        UNROLL
-        for (int i = 0; i < BLOCKS * BLOCKS; i++)
-            sum[i / BLOCKS][i % BLOCKS] =
-                vbfmmlaq_f32(sum[i / BLOCKS][i % BLOCKS], a[i / BLOCKS], b[i % BLOCKS]);
-    }
-    /* A sum holds two rows of one line, and then of the next. */
-    UNROLL
-    for (ptrdiff_t i = 0; i < (ptrdiff_t)LINES * STRIP_VECS; i++) {
-        const vec *pair = &sum[i / STRIP_VECS / 2][i % STRIP_VECS * 2];
-        const vec x = i / STRIP_VECS % 2 ? vec_high_halves(pair[0], pair[1])
-                                         : vec_low_halves(pair[0], pair[1]);
-        vec_store(c + i * VEC,
-                  decay ? vec_fma(vec_load(c + i * VEC), decay[i % STRIP_VECS], x) : x);
-    }
-}
-
 /* Returns the factor for the column's sums so far. */
 static vec weigh_column(const ba_tile *tile, const ba_step *step, column c, key_span keys,
                         key_span all) {
@@ -114,13 +73,18 @@ static vec weigh_column(const ba_tile *tile, const ba_step *step, column c, key_
     vec decay, sum = vec_splat(0);
     const vec pivot = score_column(tile, step, c, keys, s->bias, scores, &decay);
     const vec to_log2 = vec_splat(tile->scoring.to_log2);
-    hide_margins(c, keys, all, scores);
+    fill_margins(c, keys, all, scores, -INFINITY);
+    float room[BLOCK_KEYS * VEC];
+    const float *factors = factors_of(step, c, all, room);
     for (int j = all.first; j < all.last; j += VEC) {
         vec weight[VEC];
         UNROLL
         for (int i = 0; i < VEC; i++)
             weight[i] = weight_of(vec_load(scores + (j + i) * c.width), pivot, to_log2);
         sum = vec_add(sum, vec_add(vec_add(weight[0], weight[1]), vec_add(weight[2], weight[3])));
+        UNROLL
+        for (int i = 0; i < VEC; i++)
+            weight[i] = after_dropout(weight[i], factors, j + i);
         store_transposed(s->weights + j + c.lane / 2, weight);
     }
     add_to_sums(step, c, decay, sum);

@@ -7,6 +7,21 @@
 
 enum { PAIR = 2 * VEC }; /* bf16 numbers in a vector */
 
+/* Two lines, each pair in one word. */
+INLINE vec join_lines(vec even, vec odd) {
+    static const uint16_t in_turn[PAIR] = {0,  16, 1,  17, 2,  18, 3,  19, 4,  20, 5,
+                                           21, 6,  22, 7,  23, 8,  24, 9,  25, 10, 26,
+                                           11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    const __m512i both = __extension__(__m512i) _mm512_cvtne2ps_pbh(odd, even);
+    return _mm512_castsi512_ps(
+        _mm512_permutexvar_epi16(_mm512_maskz_loadu_epi16(~0U, in_turn), both));
+}
+
+/* For product.h, with VDPBF16PS. */
+INLINE vec multiply_add_pairs(vec a, vec b, vec c) {
+    return _mm512_dpbf16_ps(c, __extension__(__m512bh) a, __extension__(__m512bh) b);
+}
+
 /* The next n channels of row i from e on, or PAIR if there are more, times a factor. */
 INLINE __m512i round_channels(const ba_rows *rows, int i, int e, int n, vec factor) {
     const vec low = row_load(rows, i, e, n);
@@ -27,7 +42,8 @@ INLINE ptrdiff_t queries_offset(const ba_tile *tile, column c) {
     return (column_offset(c, tile->dim) - c.lane) / 2 + c.lane;
 }
 
-static void pack_queries(const ba_tile *tile, const ba_rows *q, void *packed) {
+static __attribute__((unused)) void pack_queries(const ba_tile *tile, const ba_rows *q,
+                                                 void *packed) {
     const vec factor = vec_splat(tile->scoring.q_scale);
     for (int row = 0; row < tile->rows; row += VEC) {
         const column c = column_at(tile, row);
@@ -64,12 +80,15 @@ INLINE vec join_weights(vec even, vec odd) {
 
 /* A column's dot products become P^T in place, with a line for each pair of the keys in `all`.
  * Returns the factor for the sums so far. */
-static vec weigh_column(const ba_tile *tile, const ba_step *step, column c, key_span keys,
-                        key_span all, const float *bias, float *scores) {
+static __attribute__((unused)) vec weigh_column(const ba_tile *tile, const ba_step *step, column c,
+                                                key_span keys, key_span all, const float *bias,
+                                                float *scores) {
     vec decay, sum[2] = {vec_splat(0), vec_splat(0)};
     const vec pivot = score_column(tile, step, c, keys, bias, scores, &decay);
     const vec to_log2 = vec_splat(tile->scoring.to_log2);
-    hide_margins(c, keys, all, scores);
+    fill_margins(c, keys, all, scores, -INFINITY);
+    float room[BA_MAX_BLOCK * VEC];
+    const float *factors = factors_of(step, c, all, room);
     for (int j = all.first; j < all.last; j += 2) {
         vec weight[2];
         UNROLL
@@ -77,6 +96,7 @@ static vec weigh_column(const ba_tile *tile, const ba_step *step, column c, key_
             weight[i] =
                 rough_exp2(vec_mul(vec_sub(vec_load(scores + (j + i) * c.width), pivot), to_log2));
             sum[i] = vec_add(sum[i], weight[i]);
+            weight[i] = after_dropout(weight[i], factors, j + i);
         }
         vec_store(scores + j / 2 * c.width, join_weights(weight[0], weight[1]));
     }

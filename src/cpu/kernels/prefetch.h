@@ -9,7 +9,6 @@ typedef struct prefetcher {
     const ba_ahead *list, *end;
     int row;
     int rate, due; /* in 256ths of a row */
-
 } prefetcher;
 
 /* Spreads the rows of BA_AHEAD_LISTS lists evenly over `turns` calls of prefetch_turn. */

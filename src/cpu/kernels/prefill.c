@@ -46,10 +46,12 @@ static __attribute__((noinline)) vec weigh_column(const ba_tile *tile, const ba_
     vec decay, sum = vec_splat(0);
     const vec pivot = score_column(tile, step, c, keys, bias, scores, &decay);
     const vec to_log2 = vec_splat(tile->scoring.to_log2);
+    float room[BLOCK_KEYS * VEC];
+    const float *factors = factors_of(step, c, keys, room);
 #pragma GCC unroll 4
     for (int j = keys.first; j < keys.last; j++) {
         const vec weight = weight_of(vec_load(scores + j * c.width), pivot, to_log2);
-        vec_store(scores + j * c.width, weight);
+        vec_store(scores + j * c.width, after_dropout(weight, factors, j));
         sum = vec_add(sum, weight);
     }
     add_to_sums(step, c, decay, sum);
@@ -64,11 +66,13 @@ INLINE void attend(const ba_tile *tile, const ba_step *step, int row, key_span k
                    prefetcher *ahead) {
     scratch *s = step->scratch;
     const column strip = column_at(tile, row);
-    const ptrdiff_t v_stride = panel_stride(tile->v_in_k ? tile->dim : tile->v_dim);
+    const ptrdiff_t k_stride = panel_stride(tile->dim);
+    const ptrdiff_t v_stride = tile->v_in_k ? k_stride : panel_stride(tile->v_dim);
     const int count = keys.last - keys.first;
     float decay[STRIP_ROWS], *scores = s->scores + keys.first * strip.width;
-    dot_keys(scores, s->keys + keys.first * panel_stride(tile->dim), count, tile->dim,
-             (const float *)step->queries + column_offset(strip, tile->dim), strip.width, ahead);
+    dot_lines(scores, s->keys + keys.first * k_stride, k_stride, count, tile->dim,
+              (const float *)step->queries + column_offset(strip, tile->dim), strip.width, false,
+              ahead);
     for (column c = strip; c.lane < c.width; c.row += VEC, c.lane += VEC)
         vec_store(decay + c.lane, weigh_column(tile, step, c, keys, s->bias, s->scores + c.lane));
     sum_values(step->state.out + column_offset(strip, tile->v_dim), decay,

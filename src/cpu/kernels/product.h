@@ -73,29 +73,29 @@ INLINE void multiply(const product *p, ptrdiff_t width) {
         if (width == (ptrdiff_t)vecs * VEC) multiply_vecs(p, vecs);
 }
 
-/* S^T = K Q^T. `k` is the first key, with `words` in each, and `scores` its line. */
-static __attribute__((noinline)) void dot_keys(float *scores, const float *k, int keys, int words,
-                                               const float *queries, ptrdiff_t width,
-                                               prefetcher *ahead) {
+/* C = A B or C += A B, where A's lines lie `stride` apart and have `words` each: S^T = K Q^T. */
+static __attribute__((noinline)) void dot_lines(float *c, const float *a, ptrdiff_t stride,
+                                                int lines, int words, const float *b,
+                                                ptrdiff_t width, bool adds, prefetcher *ahead) {
     float ones[STRIP_ROWS];
     for (int i = 0; i < STRIP_ROWS; i++)
         ones[i] = 1;
     for (int d = 0; d < words; d += DEPTH) {
-        const product p = {.c = scores,
-                           .a = k + d,
-                           .b = queries + d * width,
-                           .a_line = panel_stride(words),
+        const product p = {.c = c,
+                           .a = a + d,
+                           .b = b + d * width,
+                           .a_line = stride,
                            .a_depth = 1,
-                           .lines = keys,
+                           .lines = lines,
                            .depth = min_int(DEPTH, words - d),
-                           .decay = d ? ones : NULL,
+                           .decay = d || adds ? ones : NULL,
                            .ahead = ahead};
         multiply(&p, width);
     }
 }
 
 /* O^T = diag(decay) O^T + V^T P^T, over `depth` lines of V and of the weights. */
-static __attribute__((noinline, nonnull)) void
+static __attribute__((noinline, nonnull, unused)) void
 sum_values(float *out, const float *decay, const float *v, ptrdiff_t v_stride, int v_dim,
            const float *weights, int depth, ptrdiff_t width, prefetcher *ahead) {
     const product p = {.c = out,

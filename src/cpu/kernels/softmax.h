@@ -37,11 +37,23 @@ INLINE bool scores_need_shaping(const ba_tile *tile, const ba_step *step) {
     return tile->scoring.cap_scale > 0 || step->mask.at || step->slopes;
 }
 
+INLINE vec clamped_to_cap(const ba_scoring *scoring, vec dot) {
+    return vec_min(vec_splat(scoring->cap_limit), vec_max(vec_splat(-scoring->cap_limit), dot));
+}
+
 INLINE vec score_of_dot(const ba_scoring *scoring, vec dot) {
     if (scoring->cap_scale == 0) return vec_mul(dot, vec_splat(scoring->dot_scale));
-    dot = vec_min(vec_splat(scoring->cap_limit), vec_max(vec_splat(-scoring->cap_limit), dot));
+    dot = clamped_to_cap(scoring, dot);
     return vec_mul(vec_mul(dot, vec_splat(scoring->dot_scale)),
                    vec_tanh_ratio(vec_mul(dot, vec_splat(scoring->cap_scale))));
+}
+
+/* The softcap's derivative, 1 - tanh^2. Beside score_of_dot, the compiler finds tanh once. */
+INLINE vec cap_slope_at(const ba_scoring *scoring, vec dot) {
+    const vec z = vec_mul(clamped_to_cap(scoring, dot), vec_splat(scoring->cap_scale));
+    const vec t = vec_mul(z, vec_tanh_ratio(z));
+    return vec_if_less(vec_abs(dot), vec_splat(scoring->cap_limit),
+                       vec_sub(vec_splat(1), vec_mul(t, t)), vec_splat(0));
 }
 
 INLINE vec score_with_alibi(vec score, vec slope, vec position, vec key) {

@@ -55,6 +55,14 @@ INLINE void load_column(const ba_rows *given, column c, int first, int last, vec
     }
 }
 
+/* The other way: VEC lines become up to n elements, from e on, of the rows that have an address. */
+INLINE void store_column(const ba_rows *rows, int row, int e, int n, vec *lines) {
+    vec_transpose(lines);
+    UNROLL
+    for (int i = 0; i < VEC; i++)
+        if (rows->at[row + i]) row_store(rows, row + i, e, n, lines[i]);
+}
+
 /* The keys of the step that the band lets any of `count` rows see. */
 INLINE key_span keys_in_band(const ba_step *step, int row, int count) {
     if (!step->lo) return (key_span){step->first, step->last};
@@ -86,15 +94,19 @@ static bool load_bias(const ba_step *step, column c, key_span keys, float *bias)
     return vec_reduce_max(seen) > 0;
 }
 
+/* With a softcap, `cap_slopes` may ask for its derivative, laid out like the scores. */
 INLINE void shape_column(const ba_tile *tile, const ba_step *step, column c, key_span keys,
-                         const float *bias, float *scores) {
+                         const float *bias, float *scores, float *cap_slopes) {
     const ba_scoring scoring = tile->scoring;
     const bool alibi = step->slopes, masked = step->mask.at, shared = step->mask_is_shared;
     const vec slope = alibi ? vec_load(step->slopes + c.row) : vec_splat(0);
     const vec position = alibi ? vec_load(step->position + c.row) : vec_splat(0);
     vec key = vec_splat((float)keys.first);
     for (int j = keys.first; j < keys.last; j++, key = vec_add(key, vec_splat(1))) {
-        vec x = score_of_dot(&scoring, vec_load(scores + j * c.width));
+        const vec dot = vec_load(scores + j * c.width);
+        vec x = score_of_dot(&scoring, dot);
+        if (cap_slopes && scoring.cap_scale != 0)
+            vec_store(cap_slopes + j * c.width, cap_slope_at(&scoring, dot));
         if (alibi) x = score_with_alibi(x, slope, position, key);
         if (masked)
             x = score_with_bias(
@@ -122,7 +134,7 @@ INLINE void mask_column(const ba_step *step, column c, key_span keys, float *sco
  * weights, and in `decay` the factor for everything summed so far. */
 INLINE vec score_column(const ba_tile *tile, const ba_step *step, column c, key_span keys,
                         const float *bias, float *scores, vec *decay) {
-    if (scores_need_shaping(tile, step)) shape_column(tile, step, c, keys, bias, scores);
+    if (scores_need_shaping(tile, step)) shape_column(tile, step, c, keys, bias, scores, NULL);
     if (step->lo) mask_column(step, c, keys, scores);
 
     const vec old = vec_load(step->state.max + c.row);
@@ -141,12 +153,50 @@ INLINE vec score_column(const ba_tile *tile, const ba_step *step, column c, key_
     return pivot_of(top);
 }
 
-/* Gives weight 0 to the keys that widening added. */
-INLINE void hide_margins(column c, key_span keys, key_span all, float *scores) {
+/* Writes dropout's factor for a column's weights, 0 or the gain, as lines `stride` apart. The loops
+ * over lanes are the compiler's to vectorise. */
+static __attribute__((noinline)) void draw_column(const ba_step *step, int row, key_span keys,
+                                                  float *restrict factors, ptrdiff_t stride) {
+    const ba_draws draws = step->draws;
+    const ba_dropout dropout = *draws.dropout;
+    const float gain = (float)dropout.gain;
+    for (int j = keys.first; j < keys.last;) {
+        uint32_t key = draws.start + (uint32_t)j, words[4][VEC];
+#pragma GCC unroll 1
+        for (int lane = 0; lane < VEC; lane++) {
+            uint32_t own[4];
+            ba_draw_words(&dropout, draws.sequence, draws.head[row + lane],
+                          draws.position[row + lane], key, own);
+            UNROLL
+            for (int i = 0; i < 4; i++)
+                words[i][lane] = own[i];
+        }
+        do {
+#pragma GCC unroll 1
+            for (int lane = 0; lane < VEC; lane++)
+                factors[j * stride + lane] =
+                    ba_keeps(&dropout, words[ba_word_of_key(key)][lane], key) ? gain : 0;
+        } while (++j < keys.last && ++key % BA_DRAW_KEYS);
+    }
+}
+
+/* The factors of a column of the forward pass, a vector for each key, or NULL without dropout. */
+INLINE const float *factors_of(const ba_step *step, column c, key_span keys, float *room) {
+    if (!step->draws.dropout) return NULL;
+    draw_column(step, c.row, keys, room, VEC);
+    return room;
+}
+
+INLINE vec after_dropout(vec weight, const float *factors, ptrdiff_t j) {
+    return factors ? vec_mul(weight, vec_load(factors + j * VEC)) : weight;
+}
+
+/* Sets the lines of the keys that widening added. */
+INLINE void fill_margins(column c, key_span keys, key_span all, float *lines, float value) {
     for (int j = all.first; j < keys.first; j++)
-        vec_store(scores + j * c.width, vec_splat(-INFINITY));
+        vec_store(lines + j * c.width, vec_splat(value));
     for (int j = keys.last; j < all.last; j++)
-        vec_store(scores + j * c.width, vec_splat(-INFINITY));
+        vec_store(lines + j * c.width, vec_splat(value));
 }
 
 INLINE void add_to_sums(const ba_step *step, column c, vec decay, vec weights) {
@@ -154,7 +204,8 @@ INLINE void add_to_sums(const ba_step *step, column c, vec decay, vec weights) {
     vec_store(sum, vec_fma(vec_load(sum), decay, weights));
 }
 
-static void fold_strips(const ba_tile *tile, const ba_state *into, const ba_state *from) {
+static __attribute__((unused)) void fold_strips(const ba_tile *tile, const ba_state *into,
+                                                const ba_state *from) {
     for (int row = 0; row < tile->rows; row += VEC) {
         const column c = column_at(tile, row);
         float *a = into->out + column_offset(c, tile->v_dim);
@@ -166,7 +217,8 @@ static void fold_strips(const ba_tile *tile, const ba_state *into, const ba_stat
     }
 }
 
-static void store_strips(const ba_tile *tile, const ba_state *state, const ba_rows *given) {
+static __attribute__((unused)) void store_strips(const ba_tile *tile, const ba_state *state,
+                                                 const ba_rows *given) {
     const ba_rows out = *given;
     const int rows = tile->rows, v_dim = tile->v_dim;
     for (int row = 0; row < rows; row += VEC) {
@@ -178,10 +230,7 @@ static void store_strips(const ba_tile *tile, const ba_state *state, const ba_ro
             UNROLL
             for (int i = 0; i < VEC; i++)
                 v[i] = normalised(vec_load(from + (e + i) * c.width), sum);
-            vec_transpose(v);
-            UNROLL
-            for (int i = 0; i < VEC; i++)
-                if (out.at[row + i]) row_store(&out, row + i, e, v_dim - e, v[i]);
+            store_column(&out, row, e, v_dim - e, v);
         }
     }
 }

@@ -1,12 +1,16 @@
 #ifndef TEST_ACCURACY_H
 #define TEST_ACCURACY_H
 
-#include "support/calls.h"
+#include "support/backward.h"
 
 /* Runs the call and holds it to the accuracy promise: against the float64 reference, twice the
  * largest error of plain attention, plus a few roundings of the terms summed. Plain attention is
  * taken in f32 unless the kernel may round its operands, which is stricter than the promise. Also
  * requires that nothing around the outputs is written. */
 void check_against_reference(call *c);
+
+/* The same for the gradients that `d` asks for, within three times plain attention's error. It runs
+ * both passes. */
+void check_gradients(call *c, bandattn_gradients *d);
 
 #endif

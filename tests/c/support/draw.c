@@ -119,5 +119,9 @@ call draw_call(sizes s) {
     c.band = draw_band(s.batch, s.sq, s.sk);
     draw_score_options(a, s);
     poison_unused(&c);
+    if (ONE_IN(5)) {
+        a->dropout = (double)PICK(1, 1, 5, 9) / 10;
+        a->seed = (uint64_t)random_int(0, INT32_MAX) * 0x9e3779b97f4a7c15U;
+    }
     return c;
 }

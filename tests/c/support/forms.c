@@ -9,8 +9,7 @@ static bandattn_tensor without_batch(bandattn_tensor t) {
     return t;
 }
 
-static bandattn_tensor tokens_of(const bandattn_tensor *t, int64_t b, int64_t first,
-                                 int64_t count) {
+bandattn_tensor tokens_of(const bandattn_tensor *t, int64_t b, int64_t first, int64_t count) {
     return slice(t->rank == 4 ? without_batch(slice(*t, 0, b, 1)) : *t, 0, first, count);
 }
 

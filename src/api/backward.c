@@ -1,0 +1,49 @@
+/* The entry points for gradients. */
+#include "cpu/backward.h"
+#include "api/check_gradients.h"
+#include "api/context.h"
+#include "api/workspace.h"
+#include "reference/reference.h"
+
+bandattn_status bandattn_backward_workspace_size(const bandattn_context *context,
+                                                 const bandattn_args *args, uint64_t *size,
+                                                 bandattn_error *error) {
+    bandattn_context c;
+    ba_call call;
+    BA_TRY(ba_resolve_context(context, &c, error));
+    BA_TRY(ba_check_sizes(args, BA_FOR_KERNELS, &call, error));
+    BA_TRY(ba_check_differentiable(&call, error));
+    if (!size) return BA_BAD_VALUE("size is NULL: it must point at where the result goes");
+    *size = ba_backward_workspace(&call.problem, c.max_isa, c.threads.count);
+    return BANDATTN_OK;
+}
+
+bandattn_status bandattn_backward(const bandattn_context *context, const bandattn_args *args,
+                                  const bandattn_gradients *gradients, bandattn_error *error) {
+    bandattn_context c;
+    ba_call call;
+    ba_gradients g;
+    void *workspace;
+    BA_TRY(ba_resolve_context(context, &c, error));
+    BA_TRY(ba_check_sizes(args, BA_FOR_KERNELS, &call, error));
+    BA_TRY(ba_check_contents(&call, error));
+    BA_TRY(ba_check_gradients(&call, gradients, &g, error));
+    BA_TRY(ba_get_workspace(
+        &call.args, ba_backward_workspace(&call.problem, c.max_isa, c.threads.count),
+        c.threads.count, "bandattn_backward_workspace_size", &workspace, error));
+    ba_backward(&call.problem, &g, c.max_isa, &c.threads, workspace);
+    ba_put_workspace(&call.args, workspace);
+    return BANDATTN_OK;
+}
+
+bandattn_status bandattn_reference_backward(const bandattn_args *args,
+                                            const bandattn_gradients *gradients,
+                                            bandattn_error *error) {
+    ba_call call;
+    ba_gradients g;
+    BA_TRY(ba_check_sizes(args, BA_FOR_REFERENCE, &call, error));
+    BA_TRY(ba_check_contents(&call, error));
+    BA_TRY(ba_check_gradients(&call, gradients, &g, error));
+    if (ba_reference_backward(&call.problem, &g)) return BANDATTN_OK;
+    return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a row of scores");
+}

@@ -1,0 +1,26 @@
+/* The caller's workspace, or else one for the length of a call. */
+#ifndef BA_API_WORKSPACE_H
+#define BA_API_WORKSPACE_H
+
+#include <stdlib.h>
+
+#include "api/error.h"
+
+/* `query` names the function that reports the size. */
+static inline bandattn_status ba_get_workspace(const bandattn_args *args, size_t needed,
+                                               int32_t threads, const char *query, void **workspace,
+                                               bandattn_error *error) {
+    if (args->workspace && args->workspace_size < needed)
+        return BA_BAD_VALUE("workspace_size is %" PRIu64
+                            ": this call needs %zu bytes on %d threads, as %s reports",
+                            args->workspace_size, needed, threads, query);
+    *workspace = args->workspace ? args->workspace : malloc(needed);
+    if (*workspace) return BANDATTN_OK;
+    return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a workspace of %zu bytes", needed);
+}
+
+static inline void ba_put_workspace(const bandattn_args *args, void *workspace) {
+    if (!args->workspace) free(workspace);
+}
+
+#endif

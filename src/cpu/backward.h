@@ -1,0 +1,14 @@
+/* The CPU back end's backward pass. */
+#ifndef BA_CPU_BACKWARD_H
+#define BA_CPU_BACKWARD_H
+
+#include "core/gradients.h"
+#include "runtime/threads.h"
+
+/* Reads only the problem's sizes and `compute`. */
+size_t ba_backward_workspace(const ba_problem *p, int max_isa, int32_t threads);
+
+void ba_backward(const ba_problem *p, const ba_gradients *g, int max_isa, const ba_threads *threads,
+                 void *workspace);
+
+#endif

@@ -1,0 +1,52 @@
+/* The backward pass on AMX tiles. A strip is two tiles wide, and a product takes two tiles of lines
+ * at a time, so that four sums need one load for each multiply. */
+#define STRIP_VECS 2
+#include "cpu/kernels/backward_pairs.h"
+#include "cpu/kernels/tiles_amx.h"
+
+/* Long sums spread the cost of loading and storing C: 128 keys for dQ, and 256 rows for dK, dV. */
+enum { BLOCK_KEYS = 128, GROUP_ROWS = 256, TILE_ROWS = 512, KEY_STEP = PAIR };
+
+static __attribute__((noinline)) void multiply_ranges(float *c, const float *left, ptrdiff_t stride,
+                                                      key_span lines, const float *right,
+                                                      key_span depth, ptrdiff_t width, bool adds,
+                                                      prefetcher *ahead) {
+    const long left_bytes = 4 * stride, bytes = 4 * width;
+    __asm__ volatile("" ::: "memory"); /* GCC's tile loads do not say that they read memory */
+    for (ptrdiff_t line = lines.first; line < lines.last; line += PAIR) {
+        float *upper = c + line * width, *lower = upper + VEC * width;
+        prefetch_turn(ahead);
+        if (adds) {
+            _tile_loadd(0, upper, bytes);
+            _tile_loadd(1, upper + VEC, bytes);
+            _tile_loadd(2, lower, bytes);
+            _tile_loadd(3, lower + VEC, bytes);
+        } else {
+            _tile_zero(0);
+            _tile_zero(1);
+            _tile_zero(2);
+            _tile_zero(3);
+        }
+        for (ptrdiff_t word = depth.first / 2; word < depth.last / 2; word += VEC) {
+            const float *a = left + line * stride + word, *b = right + word * width;
+            /* The left streams from L2; the hint keeps it from pushing the right out of L1. */
+            _tile_stream_loadd(4, a, left_bytes);
+            _tile_loadd(6, b, bytes);
+            _tile_dpbf16ps(0, 4, 6);
+            _tile_loadd(7, b + VEC, bytes);
+            _tile_dpbf16ps(1, 4, 7);
+            _tile_stream_loadd(5, a + VEC * stride, left_bytes);
+            _tile_dpbf16ps(2, 5, 6);
+            _tile_dpbf16ps(3, 5, 7);
+        }
+        _tile_stored(0, upper, bytes);
+        _tile_stored(1, upper + VEC, bytes);
+        _tile_stored(2, lower, bytes);
+        _tile_stored(3, lower + VEC, bytes);
+    }
+}
+
+#include "cpu/kernels/backward_step.h"
+
+const ba_backward_kernel ba_backward_amx = {BACKWARD_KERNEL, .enter = configure_tiles,
+                                            .leave = release_tiles};

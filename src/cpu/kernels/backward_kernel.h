@@ -1,0 +1,51 @@
+/* The table between the backward loop nest and its micro-kernels. A tile has one KV head.
+ *
+ * A step recomputes the weights P of a tile over a block of keys, and with dP = dO V^T and
+ * dS = P (dP - delta) adds dS K to the tile's own sums, and P^T dO and dS^T Q to the keys'.
+ * The scale is left out until the sums are stored. A row without an address is all zeros. */
+#ifndef BA_CPU_BACKWARD_KERNEL_H
+#define BA_CPU_BACKWARD_KERNEL_H
+
+#include "cpu/kernels/kernel.h"
+
+#define BA_KEY_PAD 32 /* a step may add zeros to the sums of keys out to multiples of this */
+
+/* The f32 sums for dK or dV of a run of keys, in the kernel's own layout: BA_CHANNEL_PAD channels
+ * take that many floats for each key. */
+typedef struct ba_key_sums {
+    float *data;   /* NULL: not wanted */
+    int64_t keys;  /* in the run */
+    int64_t first; /* the place in it of a step's key 0, or of the first key to store */
+} ba_key_sums;
+
+typedef struct ba_backward_step {
+    /* Per row. The weight of a score x is 2^((x - pivot) * to_log2 + shift). */
+    const float *pivot, *shift, *delta;
+    bool wants_d_q;
+    ba_key_sums d_k, d_v;
+    ba_rows d_mask; /* f32, like the step's mask; added to, row after row */
+} ba_backward_step;
+
+typedef struct ba_backward_kernel {
+    int block_keys, row_step;
+    int tile_rows; /* at most; a multiple of BA_ROW_PAD */
+
+    size_t (*scratch_bytes)(int dim, int v_dim);
+    /* The dot product of each of the tile's rows in a and b. */
+    void (*dot_rows)(const ba_tile *tile, const ba_rows *a, const ba_rows *b, float *dots);
+    /* Packs the tile's rows into the scratch memory, and clears its sums for dQ. */
+    void (*load)(const ba_tile *tile, const ba_rows *q, const ba_rows *d_out, void *scratch);
+    /* A forward step without values: it changes only the state's `max` and `sum`. */
+    void (*measure)(const ba_tile *tile, const ba_step *step);
+    void (*step)(const ba_tile *tile, const ba_step *step, const ba_backward_step *back);
+    void (*store_queries)(const ba_tile *tile, void *scratch, float scale, const ba_rows *d_q);
+    void (*store_keys)(const ba_key_sums *sums, int count, int channels, float scale,
+                       const ba_rows *to);
+    void (*enter)(void), (*leave)(void);
+} ba_backward_kernel;
+
+extern const ba_backward_kernel ba_backward_portable, ba_backward_avx2, ba_backward_avx512;
+extern const ba_backward_kernel ba_backward_neon;
+extern const ba_backward_kernel ba_backward_amx, ba_backward_avx512_bf16, ba_backward_neon_bf16;
+
+#endif

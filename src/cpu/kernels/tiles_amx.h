@@ -1,0 +1,19 @@
+/* Every AMX kernel uses all eight tiles at their full size: 16 lines of 64 bytes. */
+#ifndef BA_CPU_TILES_AMX_H
+#define BA_CPU_TILES_AMX_H
+
+#include "cpu/kernels/vec.h"
+
+static void configure_tiles(void) {
+    /* Static, because GCC tells its optimiser that the instruction reads only 8 of these bytes. */
+    static const struct {
+        uint8_t palette, start_line, reserved[14];
+        uint16_t line_bytes[16];
+        uint8_t lines[16];
+    } config = {1, 0, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    _tile_loadconfig(&config);
+}
+
+static void release_tiles(void) { _tile_release(); }
+
+#endif

@@ -1,0 +1,112 @@
+#include "support/plain.h"
+
+#include <stdlib.h>
+
+double rounded(double x, int32_t dtype) {
+    double room;
+    ba_store_real(&room, dtype, x);
+    return ba_load_real(&room, dtype);
+}
+
+double roundoff(int32_t dtype) { return dtype == BF16 ? 0x1p-8 : dtype == F16 ? 0x1p-11 : 0x1p-24; }
+
+int64_t broadcast_index(const bandattn_tensor *t, int rank, const int64_t *index) {
+    int64_t n = 0;
+    for (int axis = 0; axis < t->rank; axis++)
+        n = n * t->shape[axis] + (t->shape[axis] == 1 ? 0 : index[rank - t->rank + axis]);
+    return n;
+}
+
+static double broadcast_at(const bandattn_tensor *t, int rank, const int64_t *index) {
+    return get(t, broadcast_index(t, rank, index));
+}
+
+const float *operand(const bandattn_tensor *t, int32_t type) {
+    const bandattn_tensor narrow = copy_of(t, type, PLAIN);
+    return copy_of(&narrow, F32, PLAIN).data;
+}
+
+float plain_score(const judge *j, int64_t b, int64_t i, int64_t h, int64_t slot, double *terms) {
+    const bandattn_args *a = &j->c->args;
+    const bandattn_band *band = &j->c->band;
+    const float *q = j->q + ((b * j->sq + i) * j->heads + h) * j->dim;
+    const float *k =
+        j->k + ((b * j->sk + slot) * j->kv_heads + h * j->kv_heads / j->heads) * j->dim;
+    const double scale = j->scale;
+    float dot = 0, size = 0;
+    for (int d = 0; d < j->dim; d++) {
+        dot += q[d] * k[d];
+        size += fabsf(q[d] * k[d]);
+    }
+    double score = rounded(rounded(dot, j->type) * scale, j->type), bias = 0, alibi = 0;
+    if (a->softcap > 0) score = rounded(a->softcap * tanh(score / a->softcap), j->type);
+    if (a->mask.dtype && a->mask.dtype != BOOL)
+        bias = broadcast_at(&a->mask, 4, (int64_t[]){b, h, i, slot});
+    if (a->alibi_slopes.dtype) {
+        const int64_t origin = per_seq_value(&band->kv_origin, b, 0);
+        const int64_t newest =
+            per_seq_value(&band->kv_len, b, origin + j->sk) - per_seq_value(&band->q_len, b, j->sq);
+        const int64_t p = i + per_seq_value(&band->q_offset, b,
+                                            band->align == BANDATTN_BOTTOM_RIGHT ? newest : 0);
+        alibi =
+            broadcast_at(&a->alibi_slopes, 2, (int64_t[]){b, h}) * (double)llabs(p - origin - slot);
+    }
+    *terms = fabs(scale) * size + fabs(bias) + fabs(alibi);
+    return (float)rounded(score + bias - alibi, j->type);
+}
+
+double dropout_factor(const judge *j, int64_t n) {
+    return !j->weights ? 1 : j->weights[n] != 0 ? 1 / (1 - j->c->args.dropout) : 0;
+}
+
+judge judge_of(const call *c) {
+    const bandattn_args *a = &c->args;
+    const bool all_bf16 = a->q.dtype == BF16 && a->k.dtype == BF16 && a->v.dtype == BF16;
+    const bool may_round = a->compute ? a->compute == BF16 : all_bf16;
+    judge j = {.c = c,
+               .type = may_round && test_rounds_to_bf16 ? BF16 : F32,
+               .batch = a->q.shape[0],
+               .sq = a->q.shape[1],
+               .sk = a->k.shape[1],
+               .heads = a->q.shape[2],
+               .kv_heads = a->k.shape[2],
+               .dim = a->q.shape[3],
+               .v_dim = a->v.shape[3]};
+    j.narrowed = a->q.dtype != j.type || a->k.dtype != j.type;
+    j.scale = a->scale.given ? a->scale.value : 1 / sqrt((double)j.dim);
+    j.q = operand(&a->q, j.type);
+    j.k = operand(&a->k, j.type);
+    j.v = operand(&a->v, j.type);
+
+    call exact = *c;
+    exact.args.out = new_tensor(F64, PLAIN, 4, a->out.shape);
+    exact.args.lse = TENSOR(F64, PLAIN, j.batch, j.heads, j.sq);
+    const bandattn_tensor scores = TENSOR(F64, PLAIN, j.batch, j.heads, j.sq, j.sk);
+    const bandattn_tensor weights =
+        a->dropout > 0 ? new_tensor(F64, PLAIN, 4, scores.shape) : (bandattn_tensor){0};
+    CHECK(!bandattn_reference(args_of(&exact), NULL) &&
+              !bandattn_weights(args_of(&exact), BANDATTN_SCORES, &scores, NULL) &&
+              (!weights.dtype ||
+               !bandattn_weights(args_of(&exact), BANDATTN_PROBABILITIES, &weights, NULL)),
+          "the reference refused the call");
+    j.out = exact.args.out.data;
+    j.lse = exact.args.lse.data;
+    j.scores = scores.data;
+    j.weights = weights.data;
+    return j;
+}
+
+void compare(const char *name, const bandattn_tensor *got, const double *wanted,
+             const double *slack, double shared) {
+    const double tiny = got->dtype == F16 ? 0x1p-25 : 0x1p-120;
+    for (int64_t n = 0, count = count_of(got); n < count; n++) {
+        const double x = get(got, n);
+        const double allowed = shared + slack[n] + roundoff(got->dtype) * fabs(wanted[n]) + tiny;
+        const bool right =
+            slack[n] > 0 ? fabs(x - wanted[n]) <= allowed : x == rounded(wanted[n], got->dtype);
+        if (!CHECK(right, "%s[%" PRId64 "] is %.9g, not %.9g within %.3g", name, n, x, wanted[n],
+                   allowed))
+            return;
+    }
+    CHECK(surroundings_untouched(got), "bytes around %s were written", name);
+}
