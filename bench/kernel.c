@@ -11,6 +11,7 @@ enum { MAX_ROUNDS = 999 };
 typedef struct settings {
     long b, h, hk, d, dv, sq, sk;
     long causal, window, sinks, softcap, alibi, padding, key_range, heads_first, mla, rounds;
+    long backward, dropout; /* dropout in percent */
     int32_t dtype;
     const char *against; /* another build of the library */
 } settings;
@@ -29,11 +30,11 @@ static bool parse(int argc, char **argv, settings *s) {
     const struct {
         const char *name;
         long *value;
-    } options[] = {OPTION(b),       OPTION(h),         OPTION(hk),          OPTION(d),
-                   OPTION(dv),      OPTION(sq),        OPTION(sk),          OPTION(causal),
-                   OPTION(window),  OPTION(sinks),     OPTION(softcap),     OPTION(alibi),
-                   OPTION(padding), OPTION(key_range), OPTION(heads_first), OPTION(mla),
-                   OPTION(rounds)};
+    } options[] = {OPTION(b),        OPTION(h),         OPTION(hk),          OPTION(d),
+                   OPTION(dv),       OPTION(sq),        OPTION(sk),          OPTION(causal),
+                   OPTION(window),   OPTION(sinks),     OPTION(softcap),     OPTION(alibi),
+                   OPTION(padding),  OPTION(key_range), OPTION(heads_first), OPTION(mla),
+                   OPTION(backward), OPTION(dropout),   OPTION(rounds)};
     const size_t count = sizeof options / sizeof *options;
     for (int i = 1; i < argc; i++) {
         if (strstr(argv[i], ".so")) {
@@ -103,6 +104,7 @@ static void describe(const settings *s, bandattn_args *args, bandattn_band *band
                                     {args->k.stride[0], args->k.stride[1], args->k.stride[2], 1}};
     args->out = activations(s, s->sq, s->h, s->dv);
     args->band = band;
+    args->dropout = (double)s->dropout / 100;
     args->softcap = (double)s->softcap;
     band->causal = s->causal != 0;
     band->window = s->window;
@@ -120,6 +122,15 @@ static void describe(const settings *s, bandattn_args *args, bandattn_band *band
             (bandattn_tensor){(void *)everything, BANDATTN_I32, 3, {s->b, s->sq, 2}, {0, 0, 1}};
 }
 
+static void describe_gradients(const settings *s, bandattn_args *args, bandattn_gradients *d) {
+    args->lse = bandattn_tensor3(filled(BANDATTN_F32, s->b * s->h * s->sq, 0, 0), BANDATTN_F32,
+                                 s->b, s->h, s->sq);
+    d->d_out = activations(s, s->sq, s->h, s->dv);
+    d->d_q = activations(s, s->sq, s->h, s->d);
+    d->d_k = activations(s, s->sk, s->hk, s->d);
+    d->d_v = activations(s, s->sk, s->hk, s->dv);
+}
+
 static int by_value(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
@@ -129,30 +140,44 @@ static double median(double *values, long count) {
     return values[count / 2];
 }
 
-typedef bandattn_status (*attention)(const bandattn_context *, const bandattn_args *,
-                                     bandattn_error *);
+/* A call on one build of the library: the backward pass if it has gradients. */
+typedef struct runner {
+    bandattn_status (*attention)(const bandattn_context *, const bandattn_args *, bandattn_error *);
+    bandattn_status (*backward)(const bandattn_context *, const bandattn_args *,
+                                const bandattn_gradients *, bandattn_error *);
+    const bandattn_args *args;
+    const bandattn_gradients *gradients;
+} runner;
 
-static double seconds_per_call(attention function, const bandattn_args *args) {
+static bandattn_status run(const runner *r, bandattn_error *error) {
+    return r->gradients ? r->backward(NULL, r->args, r->gradients, error)
+                        : r->attention(NULL, r->args, error);
+}
+
+static double seconds_per_call(const runner *r) {
     const double start = bench_seconds();
     int calls = 0;
     for (; !calls || bench_seconds() - start < 0.02; calls++)
-        function(NULL, args, NULL);
+        run(r, NULL);
     return (bench_seconds() - start) / calls;
 }
 
-static int compare_builds(const settings *s, const bandattn_args *args) {
+static int compare_builds(const settings *s, const runner *own) {
     void *library = dlopen(s->against, RTLD_NOW);
-    attention other = NULL;
-    if (library) *(void **)&other = dlsym(library, "bandattn_attention");
-    if (!other) {
-        puts(dlerror());
+    runner other = *own;
+    if (library) {
+        *(void **)&other.attention = dlsym(library, "bandattn_attention");
+        *(void **)&other.backward = dlsym(library, "bandattn_backward");
+    }
+    if (!library || !other.attention || !other.backward) {
+        printf("%s is not a bandattn library: %s\n", s->against, dlerror());
         return 1;
     }
     double ratios[MAX_ROUNDS], times[MAX_ROUNDS];
     for (long round = 0; round < s->rounds; round++) {
-        const double before = round % 2 ? seconds_per_call(other, args) : 0;
-        times[round] = seconds_per_call(bandattn_attention, args);
-        ratios[round] = (round % 2 ? before : seconds_per_call(other, args)) / times[round];
+        const double before = round % 2 ? seconds_per_call(&other) : 0;
+        times[round] = seconds_per_call(own);
+        ratios[round] = (round % 2 ? before : seconds_per_call(&other)) / times[round];
     }
     printf("%9.3f ms, %.3fx the speed of the other build\n", median(times, s->rounds) * 1e3,
            median(ratios, s->rounds));
@@ -166,19 +191,25 @@ int main(int argc, char **argv) {
     bandattn_band band = BANDATTN_BAND_INIT;
     bandattn_info info = BANDATTN_INFO_INIT;
     bandattn_error error;
+    bandattn_gradients gradients = BANDATTN_GRADIENTS_INIT;
     describe(&s, &args, &band);
-    if (bandattn_get_info(NULL, &info, &error) || bandattn_attention(NULL, &args, &error)) {
+    if (s.backward) describe_gradients(&s, &args, &gradients);
+    const runner own = {bandattn_attention, bandattn_backward, &args,
+                        s.backward ? &gradients : NULL};
+    if (bandattn_get_info(NULL, &info, &error) || bandattn_attention(NULL, &args, &error) ||
+        run(&own, &error)) {
         puts(error.message);
         return 1;
     }
 
-    if (s.against) return compare_builds(&s, &args);
+    if (s.against) return compare_builds(&s, &own);
 
     double pairs = 0;
     for (long i = 0; i < s.sq; i++)
         pairs += (double)ba_clamp(s.causal || s.window ? s.sk - s.sq + i + 1 : s.sk, 0,
                                   s.window ? s.window : s.sk);
-    const double flop = 2 * pairs * (double)(s.b * s.h * (s.d + s.dv));
+    const long channels = s.backward ? 3 * s.d + 2 * s.dv : s.d + s.dv;
+    const double flop = 2 * pairs * (double)(s.b * s.h * channels);
     const long keys = s.window ? (long)ba_min(s.sk, s.window + s.sq - 1) : s.sk;
     const double bytes = (double)(s.b * keys * s.hk * (s.d + s.dv) * ba_dtype_size(s.dtype));
     const bool streams = s.sq <= 16;
@@ -189,7 +220,7 @@ int main(int argc, char **argv) {
     for (long round = 0; round < s.rounds; round++) {
         const double compute = bench_compute_ceiling(isa, info.num_threads);
         const double reads = streams ? bench_read_ceiling(isa, info.num_threads) : INFINITY;
-        times[round] = seconds_per_call(bandattn_attention, &args);
+        times[round] = seconds_per_call(&own);
         of_compute[round] = flop / times[round] / compute;
         of_reads[round] = bytes / times[round] / reads;
     }
