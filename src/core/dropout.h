@@ -20,18 +20,23 @@ BA_INLINE ba_dropout ba_dropout_of(double rate, uint64_t seed) {
     return d;
 }
 
-/* Philox4x32-10 (Salmon et al., 2011), in place on the counter. */
+/* Philox4x32-10 (Salmon et al., 2011): its multipliers, and each round's half of the key. */
+#define BA_PHILOX_ROUNDS 10
+#define BA_PHILOX_0 0xd2511f53U
+#define BA_PHILOX_2 0xcd9e8d57U
+
+BA_INLINE uint32_t ba_philox_key(uint64_t seed, uint32_t round, int half) {
+    return (uint32_t)(seed >> 32 * half) + round * (half ? 0xbb67ae85U : 0x9e3779b9U);
+}
+
+/* In place on the four words of a counter. */
 BA_INLINE void ba_philox(uint32_t *x, uint64_t seed) {
-    uint32_t key[2] = {(uint32_t)seed, (uint32_t)(seed >> 32)};
-#pragma GCC unroll 10
-    for (int round = 0; round < 10; round++) {
-        const uint64_t a = (uint64_t)x[0] * 0xd2511f53U, b = (uint64_t)x[2] * 0xcd9e8d57U;
-        x[0] = (uint32_t)(b >> 32) ^ x[1] ^ key[0];
+    for (uint32_t round = 0; round < BA_PHILOX_ROUNDS; round++) {
+        const uint64_t a = (uint64_t)x[0] * BA_PHILOX_0, b = (uint64_t)x[2] * BA_PHILOX_2;
+        x[0] = (uint32_t)(b >> 32) ^ x[1] ^ ba_philox_key(seed, round, 0);
         x[1] = (uint32_t)b;
-        x[2] = (uint32_t)(a >> 32) ^ x[3] ^ key[1];
+        x[2] = (uint32_t)(a >> 32) ^ x[3] ^ ba_philox_key(seed, round, 1);
         x[3] = (uint32_t)a;
-        key[0] += 0x9e3779b9U;
-        key[1] += 0xbb67ae85U;
     }
 }
 

@@ -1,5 +1,5 @@
 /* The backward pass on FMA units. */
-#include "cpu/kernels/strip.h"
+#include "cpu/kernels/draws.h"
 
 #define multiply_add vec_fma
 #include "cpu/kernels/product.h"

@@ -5,7 +5,7 @@
 #define BA_CPU_BLOCKS_NEON_H
 
 #define STRIP_VECS 2
-#include "cpu/kernels/strip.h"
+#include "cpu/kernels/draws.h"
 
 enum { LINES = 8, BLOCKS = LINES / 2 };
 

@@ -3,7 +3,7 @@
 #ifndef BA_CPU_PAIRS_AVX512_H
 #define BA_CPU_PAIRS_AVX512_H
 
-#include "cpu/kernels/strip.h"
+#include "cpu/kernels/draws.h"
 
 enum { PAIR = 2 * VEC }; /* bf16 numbers in a vector */
 

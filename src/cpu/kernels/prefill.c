@@ -3,7 +3,7 @@
  * In this form both products broadcast K or V and load whole vectors of rows, so one micro-kernel
  * serves both and the cache is never transposed. It is widened to f32 once per step, for all the
  * strips of the tile. */
-#include "cpu/kernels/strip.h"
+#include "cpu/kernels/draws.h"
 
 #define multiply_add vec_fma
 #include "cpu/kernels/product.h"

@@ -153,44 +153,6 @@ INLINE vec score_column(const ba_tile *tile, const ba_step *step, column c, key_
     return pivot_of(top);
 }
 
-/* Writes dropout's factor for a column's weights, 0 or the gain, as lines `stride` apart. The loops
- * over lanes are the compiler's to vectorise. */
-static __attribute__((noinline)) void draw_column(const ba_step *step, int row, key_span keys,
-                                                  float *restrict factors, ptrdiff_t stride) {
-    const ba_draws draws = step->draws;
-    const ba_dropout dropout = *draws.dropout;
-    const float gain = (float)dropout.gain;
-    for (int j = keys.first; j < keys.last;) {
-        uint32_t key = draws.start + (uint32_t)j, words[4][VEC];
-#pragma GCC unroll 1
-        for (int lane = 0; lane < VEC; lane++) {
-            uint32_t own[4];
-            ba_draw_words(&dropout, draws.sequence, draws.head[row + lane],
-                          draws.position[row + lane], key, own);
-            UNROLL
-            for (int i = 0; i < 4; i++)
-                words[i][lane] = own[i];
-        }
-        do {
-#pragma GCC unroll 1
-            for (int lane = 0; lane < VEC; lane++)
-                factors[j * stride + lane] =
-                    ba_keeps(&dropout, words[ba_word_of_key(key)][lane], key) ? gain : 0;
-        } while (++j < keys.last && ++key % BA_DRAW_KEYS);
-    }
-}
-
-/* The factors of a column of the forward pass, a vector for each key, or NULL without dropout. */
-INLINE const float *factors_of(const ba_step *step, column c, key_span keys, float *room) {
-    if (!step->draws.dropout) return NULL;
-    draw_column(step, c.row, keys, room, VEC);
-    return room;
-}
-
-INLINE vec after_dropout(vec weight, const float *factors, ptrdiff_t j) {
-    return factors ? vec_mul(weight, vec_load(factors + j * VEC)) : weight;
-}
-
 /* Sets the lines of the keys that widening added. */
 INLINE void fill_margins(column c, key_span keys, key_span all, float *lines, float value) {
     for (int j = all.first; j < keys.first; j++)
