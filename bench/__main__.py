@@ -10,7 +10,7 @@ from typing import Any
 
 import bandattn
 
-from . import costs, peers, report
+from . import costs, peers, report, training
 from .contest import contest
 from .machine import cpu_name
 from .model import model
@@ -22,6 +22,7 @@ COSTS = {
     "scaling": costs.scaling,
     "serving": costs.serving,
     "model": model,
+    "training": training.costs,
 }
 
 
@@ -68,6 +69,13 @@ def main() -> None:
         draft.replace(options.out / "results.json")
 
     for suite in options.suites:
+        if suite == "training":
+            chosen = [w for w in training.WORKLOADS if not options.only or w.name in options.only]
+            if chosen:
+                print(f"\n{training.HEADER}")
+            for w, dtype in product(chosen, options.dtypes):
+                row = training.contest(Problem(w, dtype), options.rounds)
+                keep("backward", row, training.markdown(row))
         if suite in COSTS and not options.only:
             print(f"\n| {suite.capitalize()} | Figure |\n|---|--:|")
             for name, value in COSTS[suite](2 * options.rounds + 1):

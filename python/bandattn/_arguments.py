@@ -38,6 +38,14 @@ def _per_sequence(name: str, value: Any) -> object:
     return _number(name, value) if isinstance(value, (int, float)) else lend(name, value)
 
 
+def _seed(name: str, value: Any) -> object:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} is {value!r}: it must be an integer")
+    return value
+
+
 def _alignment(name: str, value: object) -> int:
     if not isinstance(value, str) or value not in _ALIGNMENTS:
         raise ValueError(f'{name} is {value!r}: it must be "top_left" or "bottom_right"')
@@ -55,12 +63,14 @@ _CONVERSIONS: dict[str, Callable[[str, Any], object]] = {
     **dict.fromkeys(("causal", "ring", "invariant", "interleaved"), _flag),
     "align": _alignment,
     "compute": _compute_type,
-    **dict.fromkeys(("left", "right", "sink_tokens", "scale", "softcap"), _number),
+    **dict.fromkeys(("left", "right", "sink_tokens", "scale", "softcap", "dropout"), _number),
+    "seed": _seed,
     **dict.fromkeys(("window", "chunk"), _count),
     **dict.fromkeys(("q_offset", "q_len", "kv_start", "kv_len", "kv_origin", "at"), _per_sequence),
     **dict.fromkeys(("q", "k", "v", "out", "lse", "k_cache", "v_cache", "x", "cos", "sin"), lend),
     **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "block_table"), lend),
     **dict.fromkeys(("key_range", "sinks", "alibi_slopes", "mask"), lend),
+    **dict.fromkeys(("d_out", "d_lse"), lend),
 }
 
 
@@ -68,7 +78,7 @@ _CONVERSIONS: dict[str, Callable[[str, Any], object]] = {
 _AS_THEY_ARE = {
     **dict.fromkeys(("causal", "ring", "invariant"), bool),
     **dict.fromkeys(("left", "right", "sink_tokens", "q_offset", "kv_len", "kv_origin"), int),
-    **dict.fromkeys(("scale", "softcap"), float),
+    **dict.fromkeys(("scale", "softcap", "dropout"), float),
 }
 
 

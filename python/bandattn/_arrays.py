@@ -2,7 +2,7 @@
 tensor has imported it already."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,30 @@ def _is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def needs_operator(first: object, arguments: Iterable[object]) -> bool:
+    """Whether torch must see the call: for autograd, autocast, or a compiler or tracer. Other calls
+    skip its dispatcher, which takes longer than a short decode step."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(first, torch.Tensor):
+        return False
+    return bool(
+        torch.compiler.is_compiling()
+        or type(first) is not torch.Tensor
+        or first.is_meta
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments))
+    )
+
+
+def draw_seed(like: Any) -> Any:
+    """From the global generator of `like`'s library, so that seeding it repeats the dropout."""
+    if isinstance(like, np.ndarray):
+        return np.random.randint(2**63 - 1, dtype=np.int64)
+    return sys.modules["torch"].randint(2**63 - 1, (), device="cpu")
+
+
 def require_arrays(arguments: Mapping[str, object], *names: str) -> None:
     for name in names:
         value = arguments[name]
@@ -33,7 +57,7 @@ def lend(name: str, value: Any) -> object:
     if _is_tensor(value):
         if value.requires_grad and sys.modules["torch"].is_grad_enabled():
             raise ValueError(
-                f"{name} requires a gradient, and bandattn has no backward pass: "
+                f"{name} requires a gradient, and this call gives it none: "
                 "call it under torch.no_grad(), or detach the tensor"
             )
         if value.is_neg():
@@ -71,6 +95,11 @@ def empty(like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
         tensor = like.new_empty(*shape)
     else:
         tensor = like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], dtype))
+    return on_huge_pages(tensor)
+
+
+def on_huge_pages(tensor: Any) -> Any:
+    """For a tensor that is new and not yet written."""
     if tensor.nbytes >= _FRESH_FROM_THE_SYSTEM and tensor.is_cpu:
         _core.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor

@@ -1,30 +1,25 @@
 """Attention on the tuned kernels, and by the definition."""
 
-from collections.abc import Callable
 from typing import Any, Literal, Unpack, overload
 
 import numpy as np
 
 from . import _core
 from ._arguments import convert
-from ._arrays import empty, lse_shape, mark_written, require_arrays
+from ._arrays import draw_seed, empty, lse_shape, needs_operator, require_arrays
+from ._calls import forward
 from ._types import Alignment, AnyArray, Array, DType, Options, PerSequence, Values
 
 
-def _run(
-    function: Callable[[dict[str, object]], None], arguments: dict[str, Any], dtype: str | None
-) -> Any:
-    q, v, given = arguments["q"], arguments["v"], arguments["out"]
-    require_arrays(arguments, "q", "k", "v")
-    if given is not None:
-        require_arrays(arguments, "out")
-    out = empty(q, (*q.shape[:-1], *v.shape[-1:]), dtype) if given is None else given
-    lse = empty(q, lse_shape(q), dtype or "float32") if arguments.pop("return_lse") else None
-    arguments["out"], arguments["lse"] = out, lse
-    function(convert(arguments))
-    if given is not None:
-        mark_written(given)
-    return out if lse is None else (out, lse)
+def _run(name: str, arguments: dict[str, Any]) -> Any:
+    if arguments.get("dropout") and arguments.get("seed") is None:
+        require_arrays(arguments, "q")
+        arguments["seed"] = draw_seed(arguments["q"])
+    if needs_operator(arguments["q"], arguments.values()):
+        from .ops._attention import call
+
+        return call(name, arguments)
+    return forward(name, arguments)
 
 
 @overload
@@ -84,6 +79,8 @@ def attention(
     cu_seqlens_k: Values | None = None,
     block_table: Values | None = None,
     ring: bool = False,
+    dropout: float = 0.0,
+    seed: int | None = None,
     compute: DType | None = None,
     invariant: bool = False,
     return_lse: bool = False,
@@ -122,19 +119,22 @@ def attention(
         cu_seqlens_k: The same for packed k and v. It defaults to q's.
         block_table: (B, pages of a sequence). k and v are then (pages, page size, Hk, D).
         ring: The key at position j lies in slot `j % Sk`. This and `block_table` need `kv_len`.
+        dropout: The share of the weights to drop. The others are scaled by `1 / (1 - dropout)`.
+        seed: Fixes dropout's draw. By default it comes from torch's or NumPy's global generator.
         compute: A 16-bit type to which the operands of the two products may be rounded.
         invariant: Give a token the same bits in one prefill, in any chunking and in decode.
         return_lse: Also return each row's log-sum-exp, (B, H, Sq) in float32.
         out: Where to write the result, in any float type.
 
     Returns:
-        (B, Sq, H, Dv) in q's type and library. A row that sees no key is 0.
+        (B, Sq, H, Dv) in q's type and library. A row that sees no key is 0. In torch, gradients
+        flow from it and from the LSE to q, k, v, `sinks` and an additive `mask`.
 
     Raises:
         ValueError: A shape, length or option breaks a rule. Nothing has been written.
         TypeError: An argument has the wrong type. Nothing has been written.
     """
-    return _run(_core.attention, dict(locals()), None)  # type: ignore[no-any-return]
+    return _run("attention", dict(locals()))  # type: ignore[no-any-return]
 
 
 @overload
@@ -168,7 +168,7 @@ def reference(
 ) -> Array | tuple[Array, Array]:
     """`attention` by the definition: slow, and in float64, which it also takes and returns."""
     arguments = {"q": q, "k": k, "v": v, "return_lse": return_lse, "out": out, **options}
-    return _run(_core.reference, arguments, "float64")  # type: ignore[no-any-return]
+    return _run("reference", arguments)  # type: ignore[no-any-return]
 
 
 def weights(q: Array, k: AnyArray, *, scores: bool = False, **options: Unpack[Options]) -> Array:
@@ -176,9 +176,11 @@ def weights(q: Array, k: AnyArray, *, scores: bool = False, **options: Unpack[Op
 
     It takes the options of `attention`. With `scores`, it gives the scores instead, and -inf for a
     hidden key. The result is float32, or float64 if q is. Its last axis counts `j - kv_origin`,
-    and for packed queries it is (H, T, Sk).
+    and for packed queries it is (H, T, Sk). It has no gradient.
     """
     require_arrays({"q": q, "k": k}, "q", "k")
+    if options.get("dropout") and options.get("seed") is None:
+        options["seed"] = draw_seed(q)
     dtype = "float64" if q.itemsize == 8 else "float32"
     arguments = convert({"q": q, "k": k, **options, "kind": int(scores)})
     out: Array = empty(q, (*lse_shape(q), _key_count(k, arguments)), dtype)
@@ -202,4 +204,4 @@ def _key_count(k: Any, arguments: dict[str, Any]) -> int:
 
 def check(q: Any, k: Any, v: Any, **options: Unpack[Options]) -> None:
     """Raise whatever `attention` would, for front ends that must know before they write a cache."""
-    _run(_core.check, {"q": q, "k": k, "v": v, "return_lse": False, "out": None, **options}, None)
+    forward("check", {"q": q, "k": k, "v": v, "return_lse": False, "out": None, **options})

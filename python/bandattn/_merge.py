@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-from . import _core
-from ._arguments import convert
-from ._arrays import empty, lend, lse_shape, require_arrays
+from . import _calls
+from ._arrays import needs_operator, require_arrays
 from ._types import Array, Values
 
 
@@ -22,10 +21,12 @@ def merge(
             f"outs has {len(parts['outs'])} parts and lses has {len(parts['lses'])}: "
             "they must have the same number, and at least one"
         )
-    named = {f"{name}[{n}]": x for name, arrays in parts.items() for n, x in enumerate(arrays)}
+    named: dict[str, object] = {
+        f"{name}[{n}]": x for name, arrays in parts.items() for n, x in enumerate(arrays)
+    }
     require_arrays(named, *named)
-    first = parts["outs"][0]
-    out, lse = empty(first, first.shape), empty(first, lse_shape(first), "float32")
-    lent = tuple(lend(name, array) for name, array in named.items())
-    _core.merge(lent, convert({"out": out, "lse": lse, "sinks": sinks}))
-    return out, lse
+    if needs_operator(parts["outs"][0], [*named.values(), sinks]):
+        from .ops._merge import call
+
+        return call(parts["outs"], parts["lses"], sinks)  # type: ignore[arg-type, return-value]
+    return _calls.merge(parts["outs"], parts["lses"], sinks)

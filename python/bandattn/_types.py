@@ -46,5 +46,7 @@ class Options(BandOptions, total=False):
     cu_seqlens_k: Values | None
     block_table: Values | None
     ring: bool
+    dropout: float
+    seed: int | None
     compute: DType | None
     invariant: bool

@@ -39,6 +39,9 @@ static bool read_field(const field *f, PyObject *value, void *member, loans *hel
         *(int32_t *)member = (int32_t)number;
         return true;
     case INT64: return read_int(f->name, value, INT64_MAX, member);
+    case BITS64:
+        *(uint64_t *)member = PyLong_AsUnsignedLongLongMask(value);
+        return !PyErr_Occurred();
     case REAL: return read_real(f->name, value, member);
     case OPTIONAL_REAL:
         ((bandattn_real *)member)->given = 1;

@@ -4,7 +4,17 @@
 
 #include "tensors.h"
 
-typedef enum kind { INPUT, OUTPUT, INT32, INT64, OPTIONAL_INT, REAL, OPTIONAL_REAL, PER_SEQ } kind;
+typedef enum kind {
+    INPUT,
+    OUTPUT,
+    INT32,
+    INT64,
+    BITS64,
+    OPTIONAL_INT,
+    REAL,
+    OPTIONAL_REAL,
+    PER_SEQ
+} kind;
 
 /* A key of the dict, and the member of a struct that it sets. A NULL name ends a table. */
 typedef struct field {

@@ -36,6 +36,7 @@ static PyObject *run(PyObject *dict, const field *fields, void *call,
 typedef struct banded {
     bandattn_args args;
     bandattn_band band;
+    bandattn_gradients gradients;
     bandattn_tensor out; /* of weights and key_ranges */
     int64_t kv_size;
     int32_t kind;
@@ -43,6 +44,7 @@ typedef struct banded {
 
 #define ARG(name, kind) FIELD(banded, args., name, kind)
 #define BAND(name, kind) FIELD(banded, band., name, kind)
+#define GRADIENT(name, kind) FIELD(banded, gradients., name, kind)
 #define OWN(name, kind) FIELD(banded, , name, kind)
 
 #define BAND_FIELDS                                                                                \
@@ -54,10 +56,24 @@ typedef struct banded {
     ARG(q, INPUT), ARG(k, INPUT), ARG(scale, OPTIONAL_REAL), ARG(softcap, REAL),            \
         ARG(sinks, INPUT), ARG(alibi_slopes, INPUT), ARG(mask, INPUT), ARG(compute, INT32), \
         ARG(cu_seqlens_q, INPUT), ARG(cu_seqlens_k, INPUT), ARG(block_table, INPUT),        \
-        ARG(ring, INT32), ARG(invariant, INT32), BAND_FIELDS
+        ARG(ring, INT32), ARG(invariant, INT32), ARG(dropout, REAL), ARG(seed, BITS64),     \
+        BAND_FIELDS
 
 static const field attention_fields[] = {
     ARG(v, INPUT), ARG(out, OUTPUT), ARG(lse, OUTPUT), SCORE_FIELDS, {0}};
+static const field backward_fields[] = {ARG(v, INPUT),
+                                        ARG(out, INPUT),
+                                        ARG(lse, INPUT),
+                                        GRADIENT(d_out, INPUT),
+                                        GRADIENT(d_lse, INPUT),
+                                        GRADIENT(d_q, OUTPUT),
+                                        GRADIENT(d_k, OUTPUT),
+                                        GRADIENT(d_v, OUTPUT),
+                                        GRADIENT(d_sinks, OUTPUT),
+                                        GRADIENT(d_mask, OUTPUT),
+                                        GRADIENT(merged, INT32),
+                                        SCORE_FIELDS,
+                                        {0}};
 static const field weights_fields[] = {OWN(out, OUTPUT), OWN(kind, INT32), SCORE_FIELDS, {0}};
 static const field key_ranges_fields[] = {OWN(out, OUTPUT), OWN(kv_size, INT64), BAND_FIELDS, {0}};
 
@@ -65,6 +81,7 @@ static const field key_ranges_fields[] = {OWN(out, OUTPUT), OWN(kv_size, INT64),
     CALL(name, banded, expression)                                           \
     static PyObject *name(PyObject *Py_UNUSED(module), PyObject *dict) {     \
         banded c = {.args = BANDATTN_ARGS_INIT, .band = BANDATTN_BAND_INIT}; \
+        c.gradients.struct_size = sizeof c.gradients;                        \
         c.args.band = &c.band;                                               \
         return run(dict, fields, &c, call_##name);                           \
     }
@@ -72,6 +89,9 @@ static const field key_ranges_fields[] = {OWN(out, OUTPUT), OWN(kv_size, INT64),
 BANDED(attention, attention_fields, bandattn_attention(NULL, &c->args, error))
 BANDED(check, attention_fields, bandattn_check(&c->args, error))
 BANDED(reference, attention_fields, bandattn_reference(&c->args, error))
+BANDED(backward, backward_fields, bandattn_backward(NULL, &c->args, &c->gradients, error))
+BANDED(reference_backward, backward_fields,
+       bandattn_reference_backward(&c->args, &c->gradients, error))
 BANDED(weights, weights_fields, bandattn_weights(&c->args, c->kind, &c->out, error))
 BANDED(key_ranges, key_ranges_fields, bandattn_key_ranges(&c->band, c->kv_size, &c->out, error))
 
@@ -166,6 +186,8 @@ PyMODINIT_FUNC PyInit__core(void);
 PyMODINIT_FUNC PyInit__core(void) {
     static PyMethodDef methods[] = {{"attention", attention, METH_O, NULL},
                                     {"check", check, METH_O, NULL},
+                                    {"backward", backward, METH_O, NULL},
+                                    {"reference_backward", reference_backward, METH_O, NULL},
                                     {"append", append, METH_O, NULL},
                                     {"rotary", rotary, METH_O, NULL},
                                     {"merge", merge, METH_VARARGS, NULL},

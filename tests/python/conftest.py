@@ -11,3 +11,15 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seeded_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def forbid_dense_masks(monkeypatch):
+    from transformers import masking_utils
+
+    def refuse(*args, **kwargs):
+        raise AssertionError("a dense mask was built")
+
+    return lambda: [
+        monkeypatch.setattr(masking_utils, n, refuse) for n in ("sdpa_mask", "eager_mask")
+    ]

@@ -4,7 +4,7 @@ import numpy as np
 
 
 def visible(batch, sq, sk, **options):
-    """(B, Sq, Sk) bools, and each query's distance from each key."""
+    """(B, Sq, Sk) bools, and the positions of the queries and of the keys."""
 
     def each(name, default):
         value = options.get(name)
@@ -31,7 +31,7 @@ def visible(batch, sq, sk, **options):
         seen &= (j - start) // chunk == (p - start) // chunk
     if (ranges := options.get("key_range")) is not None:
         seen &= (ranges[..., :1] <= j) & (j < ranges[..., 1:])
-    return seen, abs(p - j)
+    return seen, p, j
 
 
 def define(q, k, v, *, scale=None, softcap=None, sinks=None, alibi_slopes=None, mask=None, **band):
@@ -43,9 +43,9 @@ def define(q, k, v, *, scale=None, softcap=None, sinks=None, alibi_slopes=None, 
     )
     if softcap:
         scores = softcap * np.tanh(scores / softcap)
-    seen, distance = visible(batch, sq, k.shape[1], **band)
+    seen, p, j = visible(batch, sq, k.shape[1], **band)
     if alibi_slopes is not None:
-        scores -= alibi_slopes[..., None, None] * distance[:, None].astype(float)
+        scores -= alibi_slopes[..., None, None] * abs(p - j)[:, None].astype(float)
     if mask is not None:
         scores += np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
     scores = np.where(seen[:, None], scores, -np.inf)

@@ -77,7 +77,7 @@ def test_empty(wrap, batch, sq, sk):
     assert (lse == -np.inf).all()
 
 
-@pytest.mark.parametrize("name", ["q", "k", "v", "sinks", "mask", "alibi_slopes", "out", "scale"])
+@pytest.mark.parametrize("name", ["alibi_slopes", "scale"])
 def test_a_gradient_is_refused_not_dropped(name):
     arguments = {key: torch.zeros(1, 2, 1, 4) for key in ("q", "k", "v", "out")}
     arguments |= {key: torch.zeros(1) for key in ("sinks", "mask", "alibi_slopes", "scale")}
@@ -87,6 +87,14 @@ def test_a_gradient_is_refused_not_dropped(name):
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert (bandattn.attention(**arguments) == 0).all()
+
+
+def test_calls_without_gradients_say_so():
+    x = torch.zeros(1, 2, 1, 4, requires_grad=True)
+    with pytest.raises(ValueError, match=r"^q requires a gradient"):
+        bandattn.weights(x, x)
+    with pytest.raises(ValueError, match=r"^k requires a gradient"):
+        bandattn.append(x.detach().clone(), None, x, None, at=0)
 
 
 def test_autograd_sees_a_write_to_out():

@@ -152,11 +152,6 @@ def test_a_refused_call_leaves_the_cache(change, message):
     assert not caches.any()
 
 
-def test_dropout_is_refused():
-    with pytest.raises(ValueError, match=r"dropout_p is 0\.1"):
-        fa.flash_attn_func(*torch.ones(3, 1, 1, 1, 8), 0.1)
-
-
 def test_padding_helpers():
     states, real = torch.arange(1.0, 9).view(2, 4, 1), ints([0, 1, 1, 0], [1, 1, 1, 0])
     rows, indices, starts, longest, used = fa.unpad_input(states, real)

@@ -32,6 +32,15 @@ def test_the_example_generates_eagers_tokens():
     assert "The tokens equal eager attention's" in result.stdout
 
 
+def test_the_example_has_eagers_loss_curve():
+    load(transformers.AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M")
+    script = Path(__file__).parents[2] / "examples" / "finetune.py"
+    command = [sys.executable, script, "--check", "--steps=3", "--length=128"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "The losses match eager attention's" in result.stdout
+
+
 @torch.no_grad()
 def test_bert_on_a_padded_batch():
     name = "google-bert/bert-base-uncased"

@@ -5,6 +5,7 @@ import torch
 import transformers
 from transformers import masking_utils
 
+from definition import assert_defined
 from tiny_models import (
     FAMILIES,
     WINDOW,
@@ -20,16 +21,6 @@ from tiny_models import (
 def _no_grad():
     with torch.no_grad():
         yield
-
-
-@pytest.fixture
-def forbid_dense_masks(monkeypatch):
-    def refuse(*args, **kwargs):
-        raise AssertionError("a dense mask was built")
-
-    return lambda: [
-        monkeypatch.setattr(masking_utils, n, refuse) for n in ("sdpa_mask", "eager_mask")
-    ]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -70,14 +61,22 @@ def test_a_users_4d_mask(family):
 
 
 def test_a_rule_that_is_no_band():
-    eager, ours = language_models("mistral")
-    positions = torch.cat([torch.arange(12), torch.arange(9)])[None]
-    inputs = {
-        "input_ids": torch.randint(2, 99, (1, 21)),
-        "position_ids": positions,
-        "use_cache": False,
-    }
-    assert_close(ours(**inputs).logits, eager(**inputs).logits)
+    logits = []
+    for model in language_models("llama"):
+        embeds = torch.randn(1, 21, 32, generator=torch.Generator().manual_seed(0))
+        mask = masking_utils.create_causal_mask(
+            model.config, embeds, None, None, and_mask_function=lambda b, h, i, j: (i - j) % 3 == 0
+        )
+        logits.append(model(inputs_embeds=embeds, attention_mask=mask).logits)
+    assert_close(logits[1], logits[0])
+
+
+def test_a_causal_layer_that_builds_no_mask():
+    layer = torch.nn.Module()
+    layer.is_causal = True
+    q, k, v = (torch.randn(1, 2, length, 8) for length in (3, 9, 9))
+    out, _ = transformers.AttentionInterface()["bandattn"](layer, q, k, v, None, sliding_window=4)
+    assert_defined(out, *(x.transpose(1, 2) for x in (q, k, v)), window=4)
 
 
 def test_a_model_that_attends_by_itself():
@@ -129,9 +128,3 @@ def test_cross_attention(family, padding):
     eager, ours = pair_of(config, transformers.AutoModelForSeq2SeqLM)
     batch = padded_batch(padding)
     assert_close(generated_logits(ours, batch), generated_logits(eager, batch))
-
-
-def test_training_is_refused():
-    _, ours = language_models("llama")
-    with torch.enable_grad(), pytest.raises(ValueError, match="requires a gradient"):
-        ours(torch.ones(1, 4, dtype=torch.long))

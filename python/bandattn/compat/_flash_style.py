@@ -8,8 +8,3 @@ def band_of(causal: bool, window_size: Sequence[int]) -> dict[str, Any]:
     """Both ends are inclusive, a negative one is none, and `causal` overrides the right one."""
     left, right = (None if bound < 0 else bound for bound in window_size[:2])
     return {"left": left, "right": 0 if causal else right, "align": "bottom_right"}
-
-
-def refuse_dropout(dropout_p: float) -> None:
-    if dropout_p:
-        raise ValueError(f"dropout_p is {dropout_p}: bandattn has no dropout, so it must be 0")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import attention
 from .._attention import check
-from ._flash_style import band_of, refuse_dropout
+from ._flash_style import band_of
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "unified_attention"]
 
@@ -21,7 +21,6 @@ Result = Tensor | tuple[Tensor, ...]
 
 
 def _options(given: Mapping[str, Any]) -> dict[str, Any]:
-    refuse_dropout(given["dropout_p"])
     window_size = given["window_size"]
     return {
         **band_of(given["causal"], window_size),
@@ -29,6 +28,7 @@ def _options(given: Mapping[str, Any]) -> dict[str, Any]:
         "scale": given["softmax_scale"],
         "alibi_slopes": given["alibi_slopes"],
         "sinks": given["sink_ptr"],
+        "dropout": given["dropout_p"],
     }
 
 
@@ -49,8 +49,9 @@ def _biased(
 
     `bias_of` gets a sequence's rows in q and its number of keys.
     """
-    check(q, k, v, **options)
-    options = dict(options)
+    with torch.no_grad():
+        check(q, k, v, **options)
+    options, given = dict(options), out
     starts, key_starts = options.pop("cu_seqlens_q"), options.pop("cu_seqlens_k", None)
     # A call that sees no key fills the rows that no sequence owns.
     out, lse = attention(
@@ -63,6 +64,8 @@ def _biased(
         cu_seqlens_k=key_starts,
         **{**options, "q_len": 0},
     )
+    if out.requires_grad:  # the backward pass reads these, so the sequences go into copies
+        out, lse = (out.clone() if given is None else given), lse.clone()
     per_sequence = [
         name
         for name, rank in {"q_len": 1, "kv_len": 1, "block_table": 2, "alibi_slopes": 2}.items()

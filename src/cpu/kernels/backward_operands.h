@@ -87,7 +87,7 @@ static void pack(matrix to, const ba_rows *from, key_span given, int channels, b
     const ba_rows rows = *from;
     for (int row = given.first / PATCH * PATCH; row < given.last; row += PATCH) {
 
- for (int channel = 0; channel < channels; channel += PATCH) {
+        for (int channel = 0; channel < channels; channel += PATCH) {
             vec x[PATCH][CELL_VECS];
             WITH_FLOAT_TYPE(rows.dtype, load_patch, &rows, given, row, channel, channels, x);
             if (!transposed) {

@@ -91,9 +91,9 @@ static void dot_rows(const ba_tile *tile, const ba_rows *given_a, const ba_rows 
     const ba_rows a = *given_a, b = *given_b;
     for (int row = 0; row < tile->rows; row++) {
         vec sum = vec_splat(0);
-prefetch_row(&a, row, tile->rows, tile->v_dim);
-prefetch_row(&b, row, tile->rows, tile->v_dim);
- for (int e = 0, left = b.at[row] ? tile->v_dim : 0; left > 0; e += VEC, left -= VEC)
+        prefetch_row(&a, row, tile->rows, tile->v_dim);
+        prefetch_row(&b, row, tile->rows, tile->v_dim);
+        for (int e = 0, left = b.at[row] ? tile->v_dim : 0; left > 0; e += VEC, left -= VEC)
             sum = vec_fma(row_load(&a, row, e, left), row_load(&b, row, e, left), sum);
         dots[row] = vec_reduce_add(sum);
     }
@@ -344,8 +344,8 @@ static void store_keys(const ba_key_sums *sums, int count, int channels, float s
                        const ba_rows *given) {
     const ba_rows to = *given;
     for (int j = 0; j < count; j++) {
-prefetch_row(&to, j, count, channels);
- for (int lane = 0; lane < channels; lane += STRIP_ROWS) {
+        prefetch_row(&to, j, count, channels);
+        for (int lane = 0; lane < channels; lane += STRIP_ROWS) {
             const ptrdiff_t width = strip_width(channels, lane);
             const float *from = sums_of_strip(sums, lane, width) + j * width;
             for (int e = 0; e < min_int(STRIP_ROWS, channels - lane); e += VEC)

@@ -36,7 +36,8 @@ static __attribute__((noinline)) void draw_column(const ba_step *step, int row, 
         }
         UNROLL
         for (uint32_t n = 0; n < BA_PHILOX_ROUNDS * RUNS; n++)
-            philox_round(x[n % RUNS], vec_splat_bits(ba_philox_key(dropout.seed, n / RUNS, 0)), vec_splat_bits(ba_philox_key(dropout.seed, n / RUNS, 1)));
+            philox_round(x[n % RUNS], vec_splat_bits(ba_philox_key(dropout.seed, n / RUNS, 0)),
+                         vec_splat_bits(ba_philox_key(dropout.seed, n / RUNS, 1)));
 
         uint32_t words[RUNS * 4][VEC];
         memcpy(words, x, sizeof words);
@@ -45,7 +46,8 @@ static __attribute__((noinline)) void draw_column(const ba_step *step, int row, 
             if (j + key < keys.first || j + key >= keys.last) continue;
 #pragma GCC unroll 1
             for (int lane = 0; lane < VEC; lane++) /* the compiler vectorises this */
-                factors[(j + key) * stride + lane] = ba_keeps(&dropout, words[key / 2][lane], (uint32_t)key) ? gain : 0;
+                factors[(j + key) * stride + lane] =
+                    ba_keeps(&dropout, words[key / 2][lane], (uint32_t)key) ? gain : 0;
         }
     }
 }

@@ -32,11 +32,12 @@ INLINE vec vec_if_less(vec a, vec b, vec x, vec y) {
 INLINE vec vec_xor(vec a, vec b) { return _mm256_xor_ps(a, b); }
 
 INLINE void vec_multiply_wide(vec x, uint32_t by, vec *high, vec *low) {
-const __m256i factor = _mm256_set1_epi32((int)by);
-const vec even = _mm256_castsi256_ps(_mm256_mul_epu32(_mm256_castps_si256(x), factor));
-const vec odd = _mm256_castsi256_ps(_mm256_mul_epu32(_mm256_castps_si256(_mm256_movehdup_ps(x)), factor));
-*high = _mm256_blend_ps(_mm256_movehdup_ps(even), odd, 0xaa);
-*low = _mm256_blend_ps(even, _mm256_moveldup_ps(odd), 0xaa);
+    const __m256i factor = _mm256_set1_epi32((int)by);
+    const vec even = _mm256_castsi256_ps(_mm256_mul_epu32(_mm256_castps_si256(x), factor));
+    const vec odd =
+        _mm256_castsi256_ps(_mm256_mul_epu32(_mm256_castps_si256(_mm256_movehdup_ps(x)), factor));
+    *high = _mm256_blend_ps(_mm256_movehdup_ps(even), odd, 0xaa);
+    *low = _mm256_blend_ps(even, _mm256_moveldup_ps(odd), 0xaa);
 }
 
 INLINE vec vec_shift_to_exponent(vec x) {

@@ -36,11 +36,12 @@ INLINE vec vec_if_less(vec a, vec b, vec x, vec y) {
 INLINE vec vec_xor(vec a, vec b) { return _mm512_xor_ps(a, b); }
 
 INLINE void vec_multiply_wide(vec x, uint32_t by, vec *high, vec *low) {
-const __m512i factor = _mm512_set1_epi32((int)by);
-const vec even = _mm512_castsi512_ps(_mm512_mul_epu32(_mm512_castps_si512(x), factor));
-const vec odd = _mm512_castsi512_ps(_mm512_mul_epu32(_mm512_castps_si512(_mm512_movehdup_ps(x)), factor));
-*high = _mm512_mask_blend_ps(0xaaaa, _mm512_movehdup_ps(even), odd);
-*low = _mm512_mask_blend_ps(0xaaaa, even, _mm512_moveldup_ps(odd));
+    const __m512i factor = _mm512_set1_epi32((int)by);
+    const vec even = _mm512_castsi512_ps(_mm512_mul_epu32(_mm512_castps_si512(x), factor));
+    const vec odd =
+        _mm512_castsi512_ps(_mm512_mul_epu32(_mm512_castps_si512(_mm512_movehdup_ps(x)), factor));
+    *high = _mm512_mask_blend_ps(0xaaaa, _mm512_movehdup_ps(even), odd);
+    *low = _mm512_mask_blend_ps(0xaaaa, even, _mm512_moveldup_ps(odd));
 }
 
 INLINE vec vec_shift_to_exponent(vec x) {

@@ -32,14 +32,16 @@ INLINE vec vec_min(vec a, vec b) { return vminq_f32(a, b); }
 
 INLINE vec vec_if_less(vec a, vec b, vec x, vec y) { return vbslq_f32(vcltq_f32(a, b), x, y); }
 
-INLINE vec vec_xor(vec a, vec b) { return vreinterpretq_f32_u32(veorq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b))); }
+INLINE vec vec_xor(vec a, vec b) {
+    return vreinterpretq_f32_u32(veorq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)));
+}
 
 INLINE void vec_multiply_wide(vec x, uint32_t by, vec *high, vec *low) {
-const uint32x4_t words = vreinterpretq_u32_f32(x);
-const vec first = vreinterpretq_f32_u64(vmull_n_u32(vget_low_u32(words), by));
-const vec second = vreinterpretq_f32_u64(vmull_high_n_u32(words, by));
-*high = vuzp2q_f32(first, second);
-*low = vuzp1q_f32(first, second);
+    const uint32x4_t words = vreinterpretq_u32_f32(x);
+    const vec first = vreinterpretq_f32_u64(vmull_n_u32(vget_low_u32(words), by));
+    const vec second = vreinterpretq_f32_u64(vmull_high_n_u32(words, by));
+    *high = vuzp2q_f32(first, second);
+    *low = vuzp1q_f32(first, second);
 }
 
 INLINE vec vec_shift_to_exponent(vec x) {

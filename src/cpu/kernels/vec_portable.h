@@ -41,11 +41,12 @@ INLINE vec vec_shift_to_exponent(vec x) { return (vec)((vec_bits)x << 23); }
 INLINE vec vec_xor(vec a, vec b) { return (vec)((vec_bits)a ^ (vec_bits)b); }
 
 INLINE void vec_multiply_wide(vec x, uint32_t by, vec *high, vec *low) {
-vec_bits upper = (vec_bits)x;
-UNROLL
-for (int i = 0; i < VEC; i++) upper[i] = (uint32_t)((uint64_t)upper[i] * by >> 32);
-*high = (vec)upper;
-*low = (vec)((vec_bits)x * by);
+    vec_bits upper = (vec_bits)x;
+    UNROLL
+    for (int i = 0; i < VEC; i++)
+        upper[i] = (uint32_t)((uint64_t)upper[i] * by >> 32);
+    *high = (vec)upper;
+    *low = (vec)((vec_bits)x * by);
 }
 
 INLINE float vec_reduce_add(vec v) { return (v[0] + v[2]) + (v[1] + v[3]); }

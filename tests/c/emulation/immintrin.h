@@ -97,7 +97,8 @@ SOFT float _mm512_reduce_max_ps(__m512 a) {
 WORDS(_mm512_add_epi32(__m512i a, __m512i b), a.w[i] + b.w[i])
 WORDS(_mm512_and_si512(__m512i a, __m512i b), a.w[i] & b.w[i])
 WORDS(_mm512_xor_ps(__m512 a, __m512 b), a.w[i] ^ b.w[i])
-WORDS(_mm512_mul_epu32(__m512i a, __m512i b), (uint32_t)((uint64_t)a.w[i & ~1] * b.w[i & ~1] >> i % 2 * 32))
+WORDS(_mm512_mul_epu32(__m512i a, __m512i b),
+      (uint32_t)((uint64_t)a.w[i & ~1] * b.w[i & ~1] >> i % 2 * 32))
 WORDS(_mm512_moveldup_ps(__m512 a), a.w[i & ~1])
 WORDS(_mm512_movehdup_ps(__m512 a), a.w[i | 1])
 WORDS(_mm512_slli_epi32(__m512i a, int n), a.w[i] << n)

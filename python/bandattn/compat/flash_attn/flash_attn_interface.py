@@ -1,6 +1,6 @@
 """The attention functions of flash-attn 2.
 
-Results are always deterministic, so `deterministic`, `num_splits` and `max_seqlen` change nothing.
+Results and gradients are always deterministic, so `deterministic`, `num_splits` and `max_seqlen` change nothing.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ... import append, attention, rotary
 from ..._attention import check
-from .._flash_style import band_of, refuse_dropout
+from .._flash_style import band_of
 
 Result = Tensor | tuple[Tensor, ...]
 
@@ -32,8 +32,7 @@ def _with_lse(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple
 
 
 def _attend(given: Mapping[str, Any], q: Tensor, k: Tensor, v: Tensor, **form: Any) -> Result:
-    refuse_dropout(given["dropout_p"])
-    options = {**_options(given), **form}
+    options = {**_options(given), "dropout": given["dropout_p"], **form}
     if given["return_attn_probs"]:
         return *_with_lse(q, k, v, options), q.new_empty(0)
     out: Tensor = attention(q, k, v, **options)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from transformers import masking_utils as stock
 
+from ._packing import within_documents
+
 Rule = Callable[..., Any]
 
 # transformers builds its rule from closures. Each is known by its code, so a rule that a model or
@@ -15,6 +17,8 @@ _AND = stock.and_masks().__code__
 _WINDOW = stock.sliding_window_overlay(1).__code__
 _BOTH_WAYS = stock.sliding_window_bidirectional_overlay(1).__code__
 _CHUNK = stock.chunked_overlay(1, torch.zeros(0)).__code__
+_PACKED = stock.packed_sequence_mask_function(torch.zeros(0)).__code__
+_BY_POSITION = stock.remap_positions_for_packed_sequence(abs, torch.zeros(0)).__code__
 
 
 def _terms(rule: Rule) -> Iterator[tuple[object, dict[str, Any]]]:
@@ -29,6 +33,8 @@ def _terms(rule: Rule) -> Iterator[tuple[object, dict[str, Any]]]:
             yield from _terms(term)
     else:
         yield rule.__code__, captured
+    if rule.__code__ is _BY_POSITION:
+        yield from _terms(captured["mask_function"])
 
 
 def _padding(real: torch.Tensor, origin: int, size: int) -> dict[str, Any]:
@@ -49,7 +55,7 @@ def band_of(
 ) -> dict[str, Any] | None:
     """Options for `attention` that hide the same keys, or None if the rule is no known band."""
     band = {} if real is None else _padding(real, origin, size)
-    lefts, rights = [], []
+    lefts, rights, documents, positions = [], [], None, None
     for code, captured in _terms(rule):
         if code is stock.causal_mask_function.__code__:
             rights.append(0)
@@ -62,8 +68,16 @@ def band_of(
             if (captured["left_padding"] != band.get("kv_start", 0)).any():
                 return None
             band["chunk"] = captured["chunk_size"]
+        elif code is _PACKED and documents is None:
+            documents = captured["packed_sequence_mask"]
+        elif code is _BY_POSITION and positions is None:
+            positions = captured["position_ids"]
         elif code is not stock.bidirectional_mask_function.__code__:
             return None
+    if (documents is None) != (positions is None):
+        return None
+    if documents is not None:  # within one, positions rise by 1, so the bounds hold as they are
+        band = within_documents(band, documents, positions)
     if not (band or lefts or rights):
         return {}
     bounds = {"left": min(lefts, default=None), "right": min(rights, default=None)}

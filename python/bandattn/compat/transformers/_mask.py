@@ -1,5 +1,6 @@
 """The mask that a model passes from its mask function to its attention layers."""
 
+import sys
 from functools import cached_property
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ class BandMask(LazyTensor):
 
     band: dict[str, Any] | None
     request: dict[str, Any]
+    positions: torch.Tensor | None = None
 
     def __new__(cls, band: dict[str, Any] | None, request: dict[str, Any]) -> Self:
         if band == {}:  # transformers may not know the length of keys that it need not mask
@@ -67,4 +69,8 @@ def make_mask(**request: Any) -> BandMask:
         offsets["kv_offset"],
         request["kv_length"],
     )
-    return BandMask(band, request)
+    mask = BandMask(band, request)
+    # Some models give their positions only to our caller, which with a cache or a padding mask does
+    # not look for packed documents in them.
+    mask.positions = sys._getframe(1).f_locals.get("position_ids")
+    return mask

@@ -1,0 +1,62 @@
+"""The extension's functions, with their outputs allocated. Nothing here knows of autograd."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from . import _core
+from ._arguments import convert
+from ._arrays import empty, lend, lse_shape, mark_written, on_huge_pages, require_arrays
+
+DIFFERENTIABLE = ("q", "k", "v", "sinks", "mask")
+
+
+def forward(name: str, arguments: dict[str, Any]) -> Any:
+    """Runs "attention", "reference" or "check" on the arguments of `attention`, and spends them."""
+    q, v, given = arguments["q"], arguments["v"], arguments["out"]
+    require_arrays(arguments, "q", "k", "v")
+    if given is not None:
+        require_arrays(arguments, "out")
+    dtype = "float64" if name == "reference" else None
+    out = empty(q, (*q.shape[:-1], *v.shape[-1:]), dtype) if given is None else given
+    lse = empty(q, lse_shape(q), dtype or "float32") if arguments.pop("return_lse") else None
+    arguments["out"], arguments["lse"] = out, lse
+    getattr(_core, name)(convert(arguments))
+    if given is not None:
+        mark_written(given)
+    return out if lse is None else (out, lse)
+
+
+def backward(
+    name: str, arguments: dict[str, Any], wanted: Collection[str], dtype: Any = None
+) -> dict[str, Any]:
+    """The gradients of the wanted tensors, laid out as those are, and in `dtype` or their own.
+
+    `arguments` are the forward call's, in torch, with `out`, `lse`, `d_out` and `d_lse`.
+    """
+    import torch
+
+    exact = name == "reference"
+    gradients = {}
+    for of in wanted:
+        least = torch.float32 if of in ("sinks", "mask") else dtype
+        gradients[of] = on_huge_pages(
+            torch.empty_like(arguments[of], dtype=torch.float64 if exact else least)
+        )
+    d_out = arguments["d_out"]
+    if d_out is not None and d_out.stride(-1) != 1:  # as after out.sum(); kernels gather it slowly
+        arguments = {**arguments, "d_out": d_out.contiguous()}
+    function = _core.reference_backward if exact else _core.backward
+    function({**convert(arguments), **{f"d_{of}": x for of, x in gradients.items()}})
+    return {of: x.to(dtype or arguments[of].dtype) for of, x in gradients.items()}
+
+
+def merge(outs: Sequence[Any], lses: Sequence[Any], sinks: object) -> tuple[Any, Any]:
+    first = outs[0]
+    out, lse = empty(first, first.shape), empty(first, lse_shape(first), "float32")
+    lent = tuple(
+        lend(f"{name}[{n}]", array)
+        for name, arrays in (("outs", outs), ("lses", lses))
+        for n, array in enumerate(arrays)
+    )
+    _core.merge(lent, convert({"out": out, "lse": lse, "sinks": sinks}))
+    return out, lse

@@ -1,0 +1,25 @@
+"""Attention over one shard of the keys."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import attention
+
+
+def for_shard(options: dict[str, Any], origin: Any, size: int) -> dict[str, Any]:
+    """`kv_start` and `kv_len` speak of the whole sequence, and a call takes them up to its end."""
+    end = torch.as_tensor(origin) + size
+    lengths = {
+        name: torch.as_tensor(options[name]).clamp(max=end)
+        for name in ("kv_start", "kv_len")
+        if options.get(name) is not None
+    }
+    return {**options, **lengths, "kv_origin": origin}
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """The output stays in f32 until all parts are merged."""
+    out = q.new_empty((*q.shape[:-1], *v.shape[-1:]), dtype=torch.float32)
+    return attention(q, k, v, return_lse=True, out=out, **options)

@@ -1,0 +1,177 @@
+"""What each process of test_distributed.py runs. Every rank checks its own part of the results."""
+
+import os
+import signal
+import sys
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import bandattn
+from bandattn.distributed import (
+    balanced_layout,
+    contiguous_layout,
+    ring_attention,
+    shard,
+    sharded_attention,
+    unshard,
+)
+
+LENGTH = 203
+
+
+def whole(dtype=torch.float32):
+    torch.manual_seed(0)
+    shapes = {"q": (2, LENGTH, 4, 8), "k": (2, LENGTH, 2, 8), "v": (2, LENGTH, 2, 6), "sinks": (4,)}
+    return {name: torch.randn(shape).to(dtype) for name, shape in shapes.items()}
+
+
+def uneven_layout(ranks):
+    """The last rank of four holds nothing."""
+    runs = [[range(150, LENGTH), range(3)], [range(3, 150)]]
+    return runs if ranks == 2 else [runs[0], [range(3, 4)], [range(4, 150)], []]
+
+
+def check_ring(layout, options, dtype=torch.float32, group=None):
+    runs, tensors = layout[dist.get_rank(group)], whole(dtype)
+    d_out, d_lse = torch.randn(2, LENGTH, 4, 6).to(dtype), torch.randn(2, 4, LENGTH)
+    leaves = {name: x.double().requires_grad_() for name, x in tensors.items()}
+    results = bandattn.reference(**leaves, align="top_left", return_lse=True, **options)
+    *wanted, d_sinks = torch.autograd.grad(
+        results, list(leaves.values()), (d_out.double(), d_lse.double())
+    )
+
+    own = {
+        name: (x if name == "sinks" else shard(x, runs)).requires_grad_()
+        for name, x in tensors.items()
+    }
+    if "key_range" in options:
+        options = {**options, "key_range": shard(options["key_range"], runs)}
+    out, lse = ring_attention(**own, layout=layout, return_lse=True, group=group, **options)
+    *found, own_sinks = torch.autograd.grad(
+        (out, lse), list(own.values()), (shard(d_out, runs), shard(d_lse, runs, 2))
+    )
+    dist.all_reduce(own_sinks, group=group)
+    allowed = 2e-5 if dtype == torch.float32 else 0.03
+    torch.testing.assert_close(
+        [out, *found, lse, own_sinks],
+        [*(shard(x, runs) for x in (results[0], *wanted)), shard(results[1], runs, 2), d_sinks],
+        atol=allowed,
+        rtol=allowed,
+        check_dtype=False,
+    )
+
+
+def rings(rank, ranks):
+    documents = torch.tensor([[0, 90]] * 90 + [[90, LENGTH]] * (LENGTH - 90)).expand(2, -1, -1)
+    for layout in (
+        balanced_layout(LENGTH, ranks),
+        contiguous_layout(LENGTH, ranks),
+        uneven_layout(ranks),
+    ):
+        x = whole()["q"]
+        assert torch.equal(unshard([shard(x, runs) for runs in layout], layout), x)
+        for options in (
+            {},
+            {"causal": True, "dropout": 0.2, "seed": 2**63 + 1},
+            {"window": 20, "sink_tokens": 2, "softcap": 2.0},
+            {"left": 9, "right": 30, "alibi_slopes": [0.1, 0.2, 0.3, 0.4]},
+            {"causal": True, "chunk": 40, "kv_start": [0, 70], "kv_len": [LENGTH, 160]},
+            {"causal": True, "key_range": documents},
+        ):
+            check_ring(layout, options)
+        check_ring(layout, {"window": 50}, torch.bfloat16)
+    odd = dist.new_group(list(range(1, ranks, 2)))
+    if rank % 2:
+        check_ring(balanced_layout(LENGTH, ranks // 2), {"causal": True}, group=odd)
+
+
+def traffic(rank, ranks):
+    """With a window of 10, only 9 keys go to the next rank, and they leave before any work."""
+    events, start, attend = [], dist.batch_isend_irecv, bandattn.distributed._ring.attend
+
+    def record(operations):
+        events.extend((op.peer, op.tensor.shape[1]) for op in operations if op.op is dist.isend)
+        return start(operations)
+
+    dist.batch_isend_irecv = record
+    bandattn.distributed._ring.attend = lambda *x: events.append("work") or attend(*x)
+    layout = contiguous_layout(LENGTH, ranks)
+    q, k, v = (shard(whole()[name], layout[rank]).requires_grad_() for name in "qkv")
+    out = ring_attention(q, k, v, layout=layout, window=10)
+    keys = [(rank + 1, 9)] * 2 * (rank + 1 < ranks)
+    assert events == [*keys, "work", *["work"] * (rank > 0)]
+    events.clear()
+    out.sum().backward()
+    assert events == keys + [(rank - 1, 9)] * 2 * (rank > 0)
+    dist.batch_isend_irecv, bandattn.distributed._ring.attend = start, attend
+
+
+def decode(rank, ranks):
+    tensors = whole()
+    q, k, v = tensors["q"][:, :2], tensors["k"], tensors["v"]
+    ends = [0, 160, LENGTH] if ranks == 2 else [0, 5, 5, 160, LENGTH]
+    first, last = ends[rank : rank + 2]
+    for band in ({"causal": True}, {"window": 70, "sink_tokens": 3}):
+        options = {
+            "q_offset": [198, 98],
+            "kv_len": [200, 100],
+            "sinks": tensors["sinks"],
+            "return_lse": True,
+            **band,
+        }
+        wanted = bandattn.attention(q, k, v, **options)
+        own = [x[:, first:last] for x in (k, v)]
+        torch.testing.assert_close(sharded_attention(q, *own, kv_origin=first, **options), wanted)
+        pages = [x.reshape(-1, 1, *x.shape[2:]) for x in own]
+        table = torch.arange(len(pages[0])).view(2, last - first)
+        paged = sharded_attention(q, *pages, kv_origin=first, block_table=table, **options)
+        torch.testing.assert_close(paged, wanted)
+
+
+def mistakes(rank, ranks):
+    """Every rank gets the error, and the group still works afterwards."""
+    layout = contiguous_layout(LENGTH, ranks)
+    q, k, v = (shard(whole()[name], layout[rank]) for name in "qkv")
+    with pytest.raises(ValueError, match="differ from rank"):
+        ring_attention(q, k.half() if rank else k, v, layout=layout)
+    with pytest.raises(ValueError, match="hold every position"):
+        ring_attention(q, k, v, layout=[layout[0]] * ranks)
+    with pytest.raises(ValueError, match="softcap is -1"):
+        ring_attention(q, k, v, layout=layout, softcap=-1.0)
+    with pytest.raises(TypeError, match="align is given"):
+        sharded_attention(q, k, v, q_offset=0, kv_origin=0, align="bottom_right")
+
+
+def results(rank, ranks):
+    for check in (mistakes, traffic, decode, rings):
+        check(rank, ranks)
+
+
+def lost_rank(rank, ranks, how):
+    """The last rank ends between the two passes."""
+    layout = balanced_layout(LENGTH, ranks)
+    q, k, v = (shard(whole()[name], layout[rank]).requires_grad_() for name in "qkv")
+    group = dist.new_group(timeout=timedelta(seconds=5))
+    dist.barrier()
+    out = ring_attention(q, k, v, layout=layout, causal=True, group=group)
+    dist.barrier()
+    if rank == ranks - 1:
+        os.kill(os.getpid(), getattr(signal, how))
+    start = time.monotonic()
+    with pytest.raises(RuntimeError):
+        out.sum().backward()
+    print(time.monotonic() - start, flush=True)
+    os._exit(0)  # the group cannot be shut down in good order
+
+
+if __name__ == "__main__":
+    store, rank, ranks, name, *rest = sys.argv[1:]
+    dist.init_process_group(
+        "gloo", f"file://{store}", timedelta(seconds=120), int(ranks), int(rank)
+    )
+    globals()[name](int(rank), int(ranks), *rest)
+    dist.destroy_process_group()

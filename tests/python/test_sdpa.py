@@ -1,0 +1,124 @@
+"""The SDPA front end against PyTorch's own, in float64."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.nn.functional import scaled_dot_product_attention as stock
+
+from bandattn.compat.sdpa import route, scaled_dot_product_attention
+from torch_definition import assert_same_gradients, gradients
+
+SHAPES = {
+    "no batch or heads": [(5, 8), (7, 8), (7, 3)],
+    "no batch": [(3, 5, 8), (3, 7, 8), (3, 7, 3)],
+    "usual": [(2, 3, 5, 8), (2, 3, 7, 8), (2, 3, 7, 8)],
+    "one query": [(2, 3, 1, 8), (2, 3, 7, 8), (2, 3, 7, 8)],
+    "three batch axes": [(2, 1, 3, 2, 5, 8), (2, 1, 3, 2, 7, 8), (2, 1, 3, 2, 7, 4)],
+    "shared keys": [(2, 3, 4, 5, 8), (1, 7, 8), (3, 4, 7, 8)],
+    "shared queries": [(5, 8), (2, 3, 7, 8), (2, 3, 7, 8)],
+    "groups": [(2, 6, 5, 8), (2, 2, 7, 8), (2, 2, 7, 8)],
+    "groups that differ": [(2, 6, 5, 8), (2, 2, 7, 8), (2, 3, 7, 8)],
+}
+
+
+def tensors_of(shapes):
+    return dict(zip(("query", "key", "value"), map(torch.randn, shapes), strict=True))
+
+
+def compare(tensors, **options):
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_same_gradients(
+            partial(scaled_dot_product_attention, **options), partial(stock, **options), tensors
+        )
+
+
+@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("mask", ["none", "causal", "bool", "float", "float per batch"])
+def test_any_leading_axes(name, mask):
+    tensors, options = tensors_of(SHAPES[name]), {"enable_gqa": "groups" in name}
+    sq = SHAPES[name][0][-2]
+    if mask == "causal":
+        options.update(is_causal=True, scale=0.2)
+    elif mask == "bool":
+        options["attn_mask"] = torch.rand(sq, 7) < 0.3
+    elif mask == "float":
+        tensors["attn_mask"] = torch.randn(sq, 7)
+    elif mask == "float per batch":
+        tensors["attn_mask"] = torch.randn(*SHAPES[name][0][:-2], 1, 7)
+    compare(tensors, **options)
+
+
+@pytest.mark.parametrize("bias", [causal_lower_right, causal_upper_left])
+def test_causal_bias_objects(bias):
+    tensors, dense = tensors_of(SHAPES["usual"]), bias(5, 7)._materialize()
+    ours = partial(scaled_dot_product_attention, attn_mask=bias(5, 7))
+    assert_same_gradients(ours, partial(stock, attn_mask=dense), tensors)
+    with pytest.raises(ValueError, match="for 5 queries and 9 keys"):
+        scaled_dot_product_attention(**tensors, attn_mask=bias(5, 9))
+
+
+def test_float64_stays_float64():
+    tensors = tensors_of(SHAPES["usual"])
+    ours, wanted = (
+        gradients(f, tensors, torch.float64) for f in (scaled_dot_product_attention, stock)
+    )
+    torch.testing.assert_close(ours, wanted, atol=1e-13, rtol=0)
+
+
+def test_groups_need_their_flag():
+    with pytest.raises(ValueError, match="enable_gqa"):
+        scaled_dot_product_attention(**tensors_of(SHAPES["groups"]))
+
+
+def test_dropout():
+    x = torch.ones(400, 1, 1)
+    assert set(scaled_dot_product_attention(x, x, x, None, 0.5).flatten().tolist()) == {0, 2}
+
+
+def test_it_compiles():
+    tensors = tensors_of(SHAPES["groups"])
+    function = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(gradients(compiled, tensors), gradients(function, tensors))
+
+
+def test_routing_a_model_that_trains():
+    model = torch.nn.Transformer(16, 2, 1, 2, 16, dropout=0, batch_first=True)
+    tensors = {"src": torch.randn(2, 9, 16), "tgt": torch.randn(2, 5, 16)}
+    causal = model.generate_square_subsequent_mask(5)
+
+    def run(src, tgt):
+        return torch.utils.checkpoint.checkpoint(model, src, tgt, None, causal, use_reentrant=False)
+
+    wanted = gradients(run, tensors)
+    with route() as calls:
+        torch.testing.assert_close(gradients(run, tensors), wanted)
+    assert (calls.routed, calls.passed) == (2 * 5, 0)  # each layer, and again for the checkpoint
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_routing_inference(mode):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval()
+    x = torch.randn(2, 9, 16)
+    with mode():
+        wanted = layer(x)
+        with route() as calls:
+            torch.testing.assert_close(layer(x), wanted)
+    assert calls.routed == 1
+
+
+def test_routing_nests_passes_on_and_ends():
+    x = torch.randn(1, 2, 5, 8)
+    with pytest.raises(KeyError), route() as outer:  # noqa: PT012
+        with route() as inner:
+            assert torch.equal(stock(x, x, x), scaled_dot_product_attention(x, x, x))
+        stock(x, x, x)
+        wide = torch.ones(1, 1, 2, 1025, requires_grad=True)
+        stock(wide, wide, wide).sum().backward()
+        raise KeyError
+    stock(x, x, x)
+    assert (inner.routed, outer.routed, outer.passed) == (1, 2, 1)
+    assert torch.backends.mha.get_fastpath_enabled()
