@@ -70,7 +70,7 @@ def plain(
 
 
 def gradients(function, tensors, dtype=None):
-    """The output of `function(**tensors)`, and the gradients of a fixed random loss on its results."""
+    """The output of `function(**tensors)`, and the gradients of a fixed random loss on it."""
     leaves = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in tensors.items()}
     results = function(**leaves)
     results = results if isinstance(results, tuple) else (results,)

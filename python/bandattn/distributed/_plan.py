@@ -1,4 +1,4 @@
-"""Which keys travel where. Each rank asks the band what its own queries see, and tells the others."""
+"""Which keys travel where. Each rank asks the band what its queries see, and tells the others."""
 
 import zlib
 from collections.abc import Iterable, Sequence

@@ -1,6 +1,7 @@
 """The attention functions of flash-attn 2.
 
-Results and gradients are always deterministic, so `deterministic`, `num_splits` and `max_seqlen` change nothing.
+Results and gradients are always deterministic, so `deterministic`, `num_splits` and `max_seqlen`
+change nothing.
 """
 
 from collections.abc import Mapping, Sequence

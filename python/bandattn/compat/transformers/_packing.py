@@ -76,9 +76,9 @@ def with_lengths(
         or key_starts[-1] != batch * sk
     ):
         raise ValueError(
-            f"cu_seq_lens_q ends at {int(starts[-1])} and cu_seq_lens_k at {int(key_starts[-1])}, for "
-            f"{batch} x {sq} queries and {sk} keys: they must cover the tokens, and in causal or "
-            "windowed attention be equal, with nothing cached before them"
+            f"cu_seq_lens_q ends at {int(starts[-1])} and cu_seq_lens_k at {int(key_starts[-1])}, "
+            f"for {batch} x {sq} queries and {sk} keys: they must cover the tokens, and in causal "
+            "or windowed attention be equal, with nothing cached before them"
         )
     rows = torch.arange(batch, device=starts.device)[:, None] * sk
     return _narrowed(options, key_starts[documents - 1] - rows, key_starts[documents] - rows)
