@@ -4,10 +4,14 @@ PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_FLAGS ?=
 BIN := .venv/bin
-C_FILES = $(shell find include src python tests bench examples -name '*.[ch]')
+C_FILES = $(shell find include src integrations python tests bench examples -name '*.[ch]')
+
+# Without these headers, everything but the ONNX Runtime plug-in is built and tested.
+ONNXRUNTIME := $(CURDIR)/build/onnxruntime
+export CMAKE_PREFIX_PATH := $(if $(CMAKE_PREFIX_PATH),$(CMAKE_PREFIX_PATH):)$(ONNXRUNTIME)
 
 MAKEFLAGS += --no-print-directory
-.PHONY: run build python test test-c test-python test-package test-arm sanitize lint format bench clean
+.PHONY: run build onnxruntime-headers python test test-c test-python test-package test-arm sanitize lint format bench clean
 
 run: build/release/CMakeCache.txt
 	cmake --build build/release -j $(JOBS) --target example_layer
@@ -19,6 +23,10 @@ build/%/CMakeCache.txt: CMakePresets.json
 
 build: build/release/CMakeCache.txt
 	cmake --build build/release -j $(JOBS)
+
+onnxruntime-headers:
+	test -d $(ONNXRUNTIME) || \
+		micromamba create -q -y --no-deps -p $(ONNXRUNTIME) -c conda-forge 'onnxruntime-cpp>=1.24=*cpu'
 
 .venv/ready: requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -36,7 +44,7 @@ test-c: build
 	OMP_WAIT_POLICY=passive ctest --test-dir build/release -j $(JOBS) --output-on-failure
 
 test-python: python
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(JOBS)
 
 test-package: build .venv/ready
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pytest -q tests/package

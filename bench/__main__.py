@@ -10,7 +10,7 @@ from typing import Any
 
 import bandattn
 
-from . import costs, peers, report, training
+from . import costs, peers, plug_in, report, training
 from .contest import contest
 from .machine import cpu_name
 from .model import model
@@ -23,7 +23,9 @@ COSTS = {
     "serving": costs.serving,
     "model": model,
     "training": training.costs,
+    "onnx": plug_in.costs,
 }
+TITLES = {"onnx": "With the plug-in"}
 
 
 def parse() -> argparse.Namespace:
@@ -77,7 +79,7 @@ def main() -> None:
                 row = training.contest(Problem(w, dtype), options.rounds)
                 keep("backward", row, training.markdown(row))
         if suite in COSTS and not options.only:
-            print(f"\n| {suite.capitalize()} | Figure |\n|---|--:|")
+            print(f"\n| {TITLES.get(suite, suite.capitalize())} | Figure |\n|---|--:|")
             for name, value in COSTS[suite](2 * options.rounds + 1):
                 keep(suite, {"name": name, "value": value}, f"| {name} | {value:.2f} |")
         workloads = [

@@ -1,3 +1,4 @@
+__file__: str
 version: str
 
 def attention(arguments: dict[str, object], /) -> None: ...

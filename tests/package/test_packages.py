@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 
@@ -60,9 +61,9 @@ def test_only_the_header_is_exported(prefix):
     assert {line.split()[-1] for line in symbols.splitlines()} == declared
 
 
-def check_in_a_new_environment(folder, requirement):
+def check_in_a_new_environment(folder, requirement, **environment):
     run(sys.executable, "-m", "venv", folder)
-    run(folder / "bin/pip", "install", requirement)
+    run(folder / "bin/pip", "install", requirement, **environment)
     code = """
 import bandattn, importlib.resources, numpy as np
 assert (importlib.resources.files(bandattn) / "py.typed").is_file()
@@ -75,10 +76,15 @@ print(bandattn.attention(0 * v[:, :1], v, v, window=2, align="bottom_right").ite
 def test_a_wheel_built_from_the_sdist(tmp_path):
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("bandattn-*-cp311-abi3-*.whl")
+    has_headers = any((ROOT / "build/release").rglob("libbandattn_onnxruntime.so"))
+    assert ("bandattn/libbandattn_onnxruntime.so" in ZipFile(wheel).namelist()) == has_headers
     check_in_a_new_environment(tmp_path / "venv", wheel)
 
 
 @needs("git")
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_a_git_url(tmp_path):
-    check_in_a_new_environment(tmp_path / "venv", f"git+{ROOT.as_uri()}")
+    quick = "CMAKE_C_FLAGS_RELEASE=-Og"  # the test above builds the kernels as they ship
+    check_in_a_new_environment(
+        tmp_path / "venv", f"git+{ROOT.as_uri()}", SKBUILD_CMAKE_DEFINE=quick
+    )

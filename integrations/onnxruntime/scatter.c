@@ -1,0 +1,76 @@
+/* The TensorScatter operator of opset 24. */
+#include "kernels.h"
+
+typedef struct kernel {
+    OrtKernelImpl base;
+    int64_t axis;
+    bool circular;
+} kernel;
+
+static OrtStatus *check_shapes(const kernel *k, const value *cache, const value *update,
+                               const value *starts, size_t *axis) {
+    const int64_t rank = (int64_t)cache->rank, given = k->axis < 0 ? k->axis + rank : k->axis;
+    if (given < 1 || given >= rank)
+        return invalid("axis is " I64 ": it must be one of past_cache's " I64 ", and not the batch",
+                       k->axis, rank);
+    *axis = (size_t)given;
+    if (update->rank != cache->rank)
+        return invalid("update has rank %zu, and past_cache has rank %zu", update->rank,
+                       cache->rank);
+    for (size_t n = 0; n < cache->rank; n++)
+        if (n == *axis ? update->shape[n] > cache->shape[n] : update->shape[n] != cache->shape[n])
+            return invalid("update has " I64 " on axis %zu, and past_cache has " I64
+                           ": they may differ only on `axis`, where the cache must be no shorter",
+                           update->shape[n], n, cache->shape[n]);
+    if (starts->given && starts->bytes != (size_t)cache->shape[0] * sizeof(int64_t))
+        return invalid("write_indices has %zu elements: it needs one for each of " I64 " sequences",
+                       starts->bytes / sizeof(int64_t), cache->shape[0]);
+    return NULL;
+}
+
+static OrtStatus *compute(OrtKernelImpl *base, OrtKernelContext *context) {
+    const kernel *k = (const kernel *)base;
+    value cache, update, indices, present;
+    size_t axis = 0;
+    TRY(get_input(context, 0, &cache));
+    TRY(get_input(context, 1, &update));
+    TRY(get_input(context, 2, &indices));
+    TRY(check_shapes(k, &cache, &update, &indices, &axis));
+    const int64_t batch = cache.shape[0], slots = cache.shape[axis], tokens = update.shape[axis];
+    const int64_t *starts = (const int64_t *)indices.data;
+    for (int64_t b = 0; starts && b < batch; b++)
+        if (starts[b] < 0 || (!k->circular && starts[b] > slots - tokens))
+            return invalid("write_indices is " I64 " for sequence " I64 ": " I64
+                           " tokens do not fit there in a cache of " I64,
+                           starts[b], b, tokens, slots);
+
+    /* If the caller binds the output to the input's memory, only the new tokens are written. */
+    TRY(make_output(context, 0, cache.shape, cache.rank, &present));
+    if (cache.bytes && present.data != cache.data) memcpy(present.data, cache.data, cache.bytes);
+    if (!update.bytes) return NULL;
+
+    size_t runs = 1;
+    for (size_t n = 0; n < axis; n++)
+        runs *= (size_t)cache.shape[n];
+    const size_t run = cache.bytes / runs, fresh = update.bytes / runs,
+                 token = fresh / (size_t)tokens;
+    for (size_t n = 0; n < runs; n++) {
+        const size_t at = starts ? (size_t)(starts[n / (runs / (size_t)batch)] % slots) * token : 0;
+        const size_t fitting = fresh < run - at ? fresh : run - at;
+        memcpy(present.data + n * run + at, update.data + n * fresh, fitting);
+        memcpy(present.data + n * run, update.data + n * fresh + fitting, fresh - fitting);
+    }
+    return NULL;
+}
+
+OrtStatus *create_scatter(void *state, const OrtKernelInfo *info, OrtKernelImpl **result) {
+    (void)state;
+    char mode[64] = "";
+    size_t size = sizeof mode;
+    TRY(ort->KernelInfoGetAttribute_string(info, "mode", mode, &size));
+    const kernel k = {
+        {.Compute = compute}, int_attribute(info, "axis", -2), !strcmp(mode, "circular")};
+    if (!k.circular && strcmp(mode, "linear") != 0)
+        return invalid("mode is \"%s\": it must be \"linear\" or \"circular\"", mode);
+    return keep_kernel(&k, sizeof k, result);
+}

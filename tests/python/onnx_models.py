@@ -1,0 +1,66 @@
+"""Building small ONNX models, and running them with and without the plug-in."""
+
+import ctypes
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import helper
+
+from bandattn.compat.onnxruntime import enable, library_path
+
+onnxruntime.set_default_logger_severity(4)
+
+try:
+    library_path()
+except RuntimeError:
+    pytest.skip("the ONNX Runtime plug-in was not built", allow_module_level=True)
+
+ATTENTION_INPUTS = ("Q", "K", "V", "attn_mask", "past_key", "past_value", "nonpad_kv_seqlen")
+
+
+def type_of(array):
+    return helper.np_dtype_to_tensor_dtype(array.dtype)
+
+
+def model_of(nodes, feeds, outputs, opset):
+    """`outputs` maps names to types. No shape is declared, so each is checked as the node runs."""
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [helper.make_tensor_value_info(name, type_of(x), None) for name, x in feeds.items()],
+        [helper.make_tensor_value_info(name, kind, None) for name, kind in outputs.items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=11)
+
+
+def attention_model(feeds, outputs=("Y",), opset=25, **attributes):
+    inputs = [name if name in feeds else "" for name in ATTENTION_INPUTS]
+    while not inputs[-1]:
+        inputs.pop()
+    types = {
+        name: type_of(feeds["V" if name == "present_value" else "Q"]) for name in outputs if name
+    }
+    return model_of(
+        [helper.make_node("Attention", inputs, outputs, "layer", **attributes)], feeds, types, opset
+    )
+
+
+def session_of(model, plug_in=True):
+    return onnxruntime.InferenceSession(model.SerializeToString(), enable() if plug_in else None)
+
+
+def _as_array(value):
+    dtype = helper.tensor_dtype_to_np_dtype(value.element_type())
+    raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return np.frombuffer(raw, dtype).reshape(value.shape())
+
+
+def run(session, feeds):
+    """Also for types that ONNX Runtime's own `run` cannot pass, such as bf16."""
+    arrays = {name: np.array(x, order="C") for name, x in feeds.items()}
+    values = {
+        name: onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(x, type_of(x))
+        for name, x in arrays.items()
+    }
+    return [_as_array(value) for value in session.run_with_ort_values(None, values)]

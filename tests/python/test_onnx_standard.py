@@ -1,0 +1,154 @@
+"""The plug-in against the onnx package's node tests and its reference evaluator."""
+
+import numpy as np
+import onnx.backend.test.case.node.attention
+import onnx.backend.test.case.node.tensorscatter
+import pytest
+from ml_dtypes import bfloat16
+from onnx import helper
+from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
+
+from bandattn.compat.onnxruntime import nodes_taken
+from onnx_models import attention_model, model_of, run, session_of, type_of
+
+# Importing a module generates its cases. An expanded one has other operators in place of the node.
+CASES = [
+    case for case in onnx.backend.test.case.node._NodeTestCases if "_expanded" not in case.name
+]
+
+
+def check_case(case, session):
+    for inputs, wanted in case.data_sets:
+        feeds = dict(zip((x.name for x in case.model.graph.input), inputs, strict=True))
+        Runner.assert_similar_outputs(wanted, run(session, feeds), case.rtol, case.atol)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_node(case):
+    session = session_of(case.model)
+    assert len(nodes_taken(session)) == 1
+    check_case(case, session)
+
+
+def test_the_count_in_the_docs():
+    assert len(CASES) == 96
+
+
+def random_node(seed, cache, sq):
+    """The feeds, outputs, opset and attributes of an Attention node."""
+    rng = np.random.default_rng([seed, sq, len(cache)])
+
+    def pick(*values):
+        return values[rng.integers(len(values))]
+
+    opset = pick(24, 25, 25) if cache == "nonpad" else pick(23, 24, 25, 25)
+    dtype = pick(np.float32, np.float32, np.float64, np.float16, bfloat16)
+    v_dtype = pick(dtype, dtype, np.float32)
+    batch, kv_heads, dim, v_dim = pick(1, 3), pick(1, 2), pick(3, 16), pick(5, 16)
+    heads, sk, past = (
+        kv_heads * pick(1, 3),
+        pick(sq, 7, 150),
+        pick(0, 1, 9, 1100) * (cache == "past"),
+    )
+    total = past + sk
+
+    def normal(dtype, *shape):
+        return rng.standard_normal(shape).astype(dtype)
+
+    feeds = {
+        "Q": normal(dtype, batch, heads, sq, dim),
+        "K": normal(dtype, batch, kv_heads, sk, dim),
+        "V": normal(v_dtype, batch, kv_heads, sk, v_dim),
+    }
+    attributes = {
+        "is_causal": pick(0, 1, 1),
+        "scale": pick(None, 0.25),
+        "softcap": pick(None, None, 1.5),
+        "softmax_precision": pick(None, None, 1, 11),
+    }
+    if pick(True, False):
+        feeds = {name: x.swapaxes(1, 2).reshape(batch, x.shape[2], -1) for name, x in feeds.items()}
+        attributes |= {"q_num_heads": heads, "kv_num_heads": kv_heads}
+    if opset == 25:
+        attributes |= {"left_window_size": pick(-1, 0, 4), "right_window_size": pick(-1, 0, 2)}
+    if pick(True, False):
+        shape = (
+            pick(1, batch),
+            pick(1, heads),
+            sq,
+            total if opset == 23 else pick(total, total, 1, (total + 1) // 2),
+        )
+        feeds["attn_mask"] = pick(normal(dtype, *shape), rng.random(shape) < 0.7)[
+            (0,) * pick(0, 1, 2)
+        ]
+    if cache == "past":
+        feeds |= {
+            "past_key": normal(dtype, batch, kv_heads, past, dim),
+            "past_value": normal(v_dtype, batch, kv_heads, past, v_dim),
+        }
+    if cache == "nonpad":
+        feeds["nonpad_kv_seqlen"] = rng.integers(0, total + 1, batch)
+    present = cache != "nonpad" and pick(True, False)
+    outputs = ["Y", *(["present_key", "present_value"] if present else ["", ""])]
+    if pick(True, False):
+        # In mode 0 the evaluator applies the softcap, which the specification does not.
+        attributes["qk_matmul_output_mode"] = (
+            pick(1, 2, 3) if attributes["softcap"] else pick(0, 1, 2, 3)
+        )
+        outputs.append("scores")
+    elif not outputs[1]:
+        outputs = ["Y"]
+    return feeds, outputs, opset, attributes
+
+
+@pytest.mark.parametrize("sq", [1, 2, 20])
+@pytest.mark.parametrize("cache", ["none", "past", "nonpad"])
+def test_random_nodes(cache, sq):
+    """The evaluator gets the same numbers in float64, so that only our error counts."""
+    for seed in range(60):
+        feeds, outputs, opset, attributes = random_node(seed, cache, sq)
+        results = run(session_of(attention_model(feeds, outputs, opset, **attributes)), feeds)
+        wide = {
+            name: x if x.dtype in (bool, np.int64) else x.astype(float) for name, x in feeds.items()
+        }
+        everything = ["Y", "present_key", "present_value", "scores"]
+        model = attention_model(
+            wide, everything, opset, **{**attributes, "softmax_precision": None}
+        )
+        wanted = dict(zip(everything, ReferenceEvaluator(model).run(None, wide), strict=True))
+        allowed = {8: 1e-7, 4: 2e-6, 2: 2**-7 if feeds["Q"].dtype == bfloat16 else 2**-10}[
+            feeds["Q"].itemsize
+        ]
+        for name, result in zip(filter(None, outputs), results, strict=True):
+            assert result.shape == wanted[name].shape
+            np.testing.assert_allclose(
+                result.astype(float),
+                wanted[name],
+                allowed,
+                allowed,
+                err_msg=f"{name} of seed {seed}",
+            )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16, np.int8, np.float64])
+@pytest.mark.parametrize("mode", ["linear", "circular"])
+def test_random_scatters(mode, dtype):
+    rng = np.random.default_rng(0)
+    for axis in (1, 2, 3, -1, -2, -3) * 3:
+        shape = rng.integers(1, 6, 4)
+        slots, fresh = shape[axis], shape.copy()
+        fresh[axis] = rng.integers(0, slots + 1)
+        end = 50 if mode == "circular" else slots - fresh[axis] + 1
+        feeds = {
+            "cache": rng.integers(0, 99, shape).astype(dtype),
+            "update": rng.integers(0, 99, fresh).astype(dtype),
+            "at": rng.integers(0, end, shape[0]),
+        }
+        node = helper.make_node("TensorScatter", list(feeds), ["out"], axis=axis, mode=mode)
+        model = model_of([node], feeds, {"out": type_of(feeds["cache"])}, 24)
+        session = session_of(model)
+        assert nodes_taken(session) == [("TensorScatter", "")]
+        np.testing.assert_array_equal(
+            run(session, feeds), ReferenceEvaluator(model).run(None, feeds)
+        )
