@@ -1,4 +1,3 @@
-__file__: str
 version: str
 
 def attention(arguments: dict[str, object], /) -> None: ...

@@ -1,4 +1,4 @@
-"""The plug-in in whole graphs: caches, exported models, malformed nodes and what it leaves alone."""
+"""The plug-in in whole graphs: caches, exported models, and malformed or unsuited nodes."""
 
 import subprocess
 import sys
