@@ -9,8 +9,10 @@ if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
   set(developing ON)
 endif()
 option(BANDATTN_OPENMP "Run on OpenMP's threads, if the compiler has OpenMP" ON)
+option(BANDATTN_CUDA "Build the CUDA back end" OFF)
 option(BANDATTN_BUILD_TESTS "Build the C tests" ${developing})
 option(BANDATTN_BUILD_EXAMPLES "Build the C examples and the C benchmark" ${developing})
+option(BANDATTN_PYTHON "Also build the Python package, into python/ in the build folder" OFF)
 option(BANDATTN_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -21,14 +23,17 @@ set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Contraction is off so that the source alone decides which operations fuse, and so the bits.
-add_compile_options(-ffp-contract=off -Wall -Wextra -Wpedantic -Wshadow -Wconversion
-                    -Wstrict-prototypes -Wvla $<$<BOOL:${BANDATTN_WERROR}>:-Werror>)
+set(host_flags -ffp-contract=off -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wvla
+               $<$<BOOL:${BANDATTN_WERROR}>:-Werror>)
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${host_flags}>"
+                    $<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes>)
 add_compile_definitions(_GNU_SOURCE)
 
 include(cmake/Library.cmake)
-if(SKBUILD)
+if(SKBUILD OR BANDATTN_PYTHON)
   add_subdirectory(python)
-else()
+endif()
+if(NOT SKBUILD)
   include(cmake/Install.cmake)
 endif()
 add_subdirectory(integrations/onnxruntime)

@@ -4,14 +4,16 @@ PYTHON ?= python3
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_FLAGS ?=
 BIN := .venv/bin
-C_FILES = $(shell find include src integrations python tests bench examples -name '*.[ch]')
+C_FILES = $(shell find include src integrations python tests bench examples \
+	-name '*.[ch]' -o -name '*.cu' -o -name '*.cpp')
 
 # Without these headers, everything but the ONNX Runtime plug-in is built and tested.
 ONNXRUNTIME := $(CURDIR)/build/onnxruntime
 export CMAKE_PREFIX_PATH := $(if $(CMAKE_PREFIX_PATH),$(CMAKE_PREFIX_PATH):)$(ONNXRUNTIME)
 
 MAKEFLAGS += --no-print-directory
-.PHONY: run build onnxruntime-headers python test test-c test-python test-package test-arm sanitize lint format bench clean
+.PHONY: run build onnxruntime-headers python test test-c test-python test-package test-arm test-cuda gpu-check \
+	sanitize lint lint-cuda format bench clean
 
 run: build/release/CMakeCache.txt
 	cmake --build build/release -j $(JOBS) --target example_layer
@@ -30,7 +32,7 @@ onnxruntime-headers:
 
 .venv/ready: requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r $<
+	$(BIN)/pip install -q --no-compile -r $<
 	@touch $@
 
 python: .venv/ready
@@ -47,7 +49,8 @@ test-python: python
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(JOBS)
 
 test-package: build .venv/ready
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pytest -q tests/package
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) CMAKE_ARGS="$(CMAKE_FLAGS)" SKBUILD_BUILD_DIR=build/python \
+		$(BIN)/pytest -q tests/package
 
 # Once as a CPU with the bf16 matrix instructions, and once as one without.
 test-arm: build/aarch64/CMakeCache.txt
@@ -55,6 +58,16 @@ test-arm: build/aarch64/CMakeCache.txt
 	for cpu in max,sve=off cortex-a72; do \
 		QEMU_CPU=$$cpu BANDATTN_TEST_SCALE=0.15 OMP_WAIT_POLICY=passive \
 		ctest --test-dir build/aarch64 -j $(JOBS) --output-on-failure -E example_layer || exit; done
+
+# On the emulator, and on the GPU if there is one.
+test-cuda: build/cuda/CMakeCache.txt .venv/ready
+	cmake --build build/cuda -j $(JOBS)
+	ctest --test-dir build/cuda -j $(JOBS) --output-on-failure -L 'emulator|cuda'
+	build/cuda/tests/c/test_cases >/dev/null
+	$(BIN)/pytest -q tests/gpu/test_machine_code.py
+
+gpu-check:
+	PYTHON=$(PYTHON) tests/gpu/check
 
 sanitize: build/sanitize/CMakeCache.txt
 	cmake --build build/sanitize -j $(JOBS)
@@ -69,6 +82,13 @@ lint: build/release/CMakeCache.txt build/aarch64/CMakeCache.txt python
 	run-clang-tidy -quiet -j $(JOBS) -p build/python python/binding >>build/tidy.log 2>&1 && \
 	run-clang-tidy -quiet -j $(JOBS) -p build/aarch64 neon runtime/cpu >>build/tidy.log 2>&1 && \
 	clang-tidy --quiet tests/package/consumer/main.c -- -Iinclude >>build/tidy.log 2>&1 || \
+		{ grep -A2 -E 'error|warning:' build/tidy.log; false; }
+
+# The kernels are linted as the emulator compiles them.
+lint-cuda: build/cuda/CMakeCache.txt
+	$(PYTHON) -c 'import json, sys; json.dump([c for c in json.load(sys.stdin) if "nvcc" not in c["command"]], sys.stdout)' \
+		<build/cuda/compile_commands.json >build/cuda/tests/compile_commands.json
+	run-clang-tidy -quiet -j $(JOBS) -p build/cuda/tests /gpu/ >build/tidy.log 2>&1 || \
 		{ grep -A2 -E 'error|warning:' build/tidy.log; false; }
 
 format: .venv/ready

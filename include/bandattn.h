@@ -54,7 +54,8 @@ enum {
     BANDATTN_BAD_VALUE = 1,   /* a shape, length, pointer or option breaks a rule */
     BANDATTN_BAD_TYPE = 2,    /* a tensor has an element type that its role does not take */
     BANDATTN_UNSUPPORTED = 3, /* valid for some other version or back end, but not for this one */
-    BANDATTN_NO_MEMORY = 4
+    BANDATTN_NO_MEMORY = 4,
+    BANDATTN_DEVICE_ERROR = 5 /* the GPU is missing, or refused a launch; outputs are undefined */
 };
 
 /* After a failure: a terminated string that names the argument, its value and the rule. */
@@ -235,6 +236,12 @@ enum {
 typedef void (*bandattn_task)(void *data, int32_t index);
 typedef void (*bandattn_parallel_for)(void *user, int32_t count, bandattn_task task, void *data);
 
+/* Devices. On a GPU, every tensor and the workspace lie in its memory, and a call only queues work
+ * on the stream. With a workspace it neither allocates nor waits, so it can be captured in a graph.
+ * Lengths, tables, slopes and sinks there are not checked: bad ones give a meaningless result, but
+ * never touch memory outside a tensor. */
+enum { BANDATTN_CPU = 0, BANDATTN_CUDA = 1 };
+
 typedef struct bandattn_options {
     uint32_t struct_size;
     int32_t num_threads; /* 1 to 4096; default: OpenMP's current count, or else one per core */
@@ -243,6 +250,9 @@ typedef struct bandattn_options {
     int64_t max_isa;
     bandattn_parallel_for parallel_for; /* default: the library's own threads */
     void *user;                         /* passed to parallel_for */
+    int32_t device; /* one of those above; the threads and `max_isa` are for the CPU */
+    int32_t device_index;
+    void *stream; /* a cudaStream_t; NULL is the default stream */
 } bandattn_options;
 
 #define BANDATTN_OPTIONS_INIT BANDATTN_INIT(bandattn_options)
@@ -268,6 +278,7 @@ typedef struct bandattn_info {
     const char *isa_name;  /* as BANDATTN_ISA spells it */
     const char *threading; /* "openmp", "pthreads" or "host" */
     const char *version;   /* the library's BANDATTN_VERSION */
+    int64_t cuda;          /* nonzero: the library was built with the CUDA back end */
 } bandattn_info;
 
 #define BANDATTN_INFO_INIT BANDATTN_INIT(bandattn_info)
@@ -350,9 +361,11 @@ BANDATTN_API bandattn_status bandattn_workspace_size(const bandattn_context *con
 
 /* Says whether bandattn_attention would take these arguments, the workspace's size aside. It reads
  * neither k nor v, so an engine can ask before it writes to its cache. */
-BANDATTN_API bandattn_status bandattn_check(const bandattn_args *args, bandattn_error *error);
+BANDATTN_API bandattn_status bandattn_check(const bandattn_context *context,
+                                            const bandattn_args *args, bandattn_error *error);
 
-/* The same call by the definition, in float64 on one thread: slow, and the standard of truth. */
+/* The same call by the definition, in float64 on one CPU thread: slow, and the standard of truth.
+ */
 BANDATTN_API bandattn_status bandattn_reference(const bandattn_args *args, bandattn_error *error);
 
 enum {
@@ -430,7 +443,7 @@ BANDATTN_API bandattn_status bandattn_merge(const bandattn_context *context,
 
 /* Stores token i of each sequence at position at + i, in the cache's type. Position j lies in slot
  * j, or with `ring` in slot j mod Sk. A write that does not fit is refused whole. Where a block
- * table gives two tokens one slot, the later one stays. */
+ * table gives two tokens one slot, the later one stays; on a GPU, either may. */
 typedef struct bandattn_append_args {
     uint32_t struct_size;
     int32_t ring;

@@ -239,6 +239,6 @@ OrtStatus *create_attention(void *state, const OrtKernelInfo *info, OrtKernelImp
     bandattn_error error;
     TRY(reported(bandattn_get_info(NULL, &defaults, &error), &error));
     k.options = (bandattn_options){sizeof k.options, (int32_t)sysconf(_SC_NPROCESSORS_ONLN),
-                                   defaults.isa, parallel_for, NULL};
+                                   defaults.isa, .parallel_for = parallel_for};
     return keep_kernel(&k, sizeof k, result);
 }

@@ -33,8 +33,8 @@ def _count(name: str, value: Any) -> object:
 
 
 def _per_sequence(name: str, value: Any) -> object:
-    if getattr(value, "ndim", None) == 0:
-        value = value.item()
+    if getattr(value, "ndim", None) == 0 and not getattr(value, "is_cuda", False):
+        value = value.item()  # on a GPU, that would wait for it
     return _number(name, value) if isinstance(value, (int, float)) else lend(name, value)
 
 

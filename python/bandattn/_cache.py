@@ -3,6 +3,7 @@
 from . import _core
 from ._arguments import convert
 from ._arrays import empty, mark_written, require_arrays
+from ._calls import placed
 from ._types import AnyArray, Array, PerSequence, Values
 
 
@@ -35,7 +36,7 @@ def append(
     require_arrays(arguments, "k_cache", "k")
     if v is not None or v_cache is not None:
         require_arrays(arguments, "v_cache", "v")
-    _core.append(convert(arguments))
+    _core.append(placed("append", convert(arguments), k))
     mark_written(k_cache)
     mark_written(v_cache)
 
@@ -66,6 +67,6 @@ def rotary(
     if out is not None:
         require_arrays(arguments, "out")
     result: Array = empty(x, x.shape) if out is None else out
-    _core.rotary(convert({**arguments, "out": result}))
+    _core.rotary(placed("rotary", convert({**arguments, "out": result}), x))
     mark_written(out)
     return result

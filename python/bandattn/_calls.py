@@ -10,6 +10,15 @@ from ._arrays import empty, lend, lse_shape, mark_written, on_huge_pages, requir
 DIFFERENTIABLE = ("q", "k", "v", "sinks", "mask")
 
 
+def placed(name: str, arguments: dict[str, Any], first: Any) -> dict[str, Any]:
+    """A call runs where its first tensor lies. The definition runs only on the CPU."""
+    if not getattr(first, "is_cuda", False) or name.startswith("reference"):
+        return arguments
+    from ._cuda import on_device
+
+    return on_device(name, arguments, first)
+
+
 def forward(name: str, arguments: dict[str, Any]) -> Any:
     """Runs "attention", "reference" or "check" on the arguments of `attention`, and spends them."""
     q, v, given = arguments["q"], arguments["v"], arguments["out"]
@@ -20,7 +29,7 @@ def forward(name: str, arguments: dict[str, Any]) -> Any:
     out = empty(q, (*q.shape[:-1], *v.shape[-1:]), dtype) if given is None else given
     lse = empty(q, lse_shape(q), dtype or "float32") if arguments.pop("return_lse") else None
     arguments["out"], arguments["lse"] = out, lse
-    getattr(_core, name)(convert(arguments))
+    getattr(_core, name)(placed(name, convert(arguments), q))
     if given is not None:
         mark_written(given)
     return out if lse is None else (out, lse)
@@ -45,8 +54,9 @@ def backward(
     d_out = arguments["d_out"]
     if d_out is not None and d_out.stride(-1) != 1:  # as after out.sum(); kernels gather it slowly
         arguments = {**arguments, "d_out": d_out.contiguous()}
-    function = _core.reference_backward if exact else _core.backward
-    function({**convert(arguments), **{f"d_{of}": x for of, x in gradients.items()}})
+    function = "reference_backward" if exact else "backward"
+    given = {**convert(arguments), **{f"d_{of}": x for of, x in gradients.items()}}
+    getattr(_core, function)(placed(function, given, arguments["q"]))
     return {of: x.to(dtype or arguments[of].dtype) for of, x in gradients.items()}
 
 
@@ -58,5 +68,5 @@ def merge(outs: Sequence[Any], lses: Sequence[Any], sinks: object) -> tuple[Any,
         for name, arrays in (("outs", outs), ("lses", lses))
         for n, array in enumerate(arrays)
     )
-    _core.merge(lent, convert({"out": out, "lse": lse, "sinks": sinks}))
+    _core.merge(lent, placed("merge", convert({"out": out, "lse": lse, "sinks": sinks}), first))
     return out, lse

@@ -13,6 +13,8 @@ class Info:
     threading: str
     """Whose threads they are: "openmp", shared with PyTorch, or "pthreads"."""
     version: str
+    cuda: bool
+    """Whether the build has the CUDA back end."""
 
 
 def info() -> Info:

@@ -24,7 +24,7 @@ static bool read_real(const char *name, PyObject *value, double *result) {
 
 static bool read_tensor(const field *f, PyObject *value, bandattn_tensor *tensor, loans *held) {
     held->each[held->count] = (loan){0};
-    return borrow(f->name, value, f->kind == OUTPUT, tensor, &held->each[held->count++]);
+    return borrow(f->name, value, f->kind == OUTPUT, held->gpu, tensor, &held->each[held->count++]);
 }
 
 static bool read_field(const field *f, PyObject *value, void *member, loans *held) {
@@ -54,6 +54,16 @@ static bool read_field(const field *f, PyObject *value, void *member, loans *hel
     }
 }
 
+bool read_device(PyObject *dict, bandattn_options *options, int *gpu) {
+    PyObject *device = PyDict_GetItemString(dict, "device");
+    Py_ssize_t stream = 0;
+    *gpu = -1;
+    if (device && !PyArg_Parse(device, "(in)", gpu, &stream)) return false;
+    *options = (bandattn_options){sizeof *options, .device = device ? BANDATTN_CUDA : BANDATTN_CPU,
+                                  .device_index = *gpu, .stream = (void *)stream};
+    return true;
+}
+
 bool read_arguments(PyObject *dict, const field *fields, void *into, loans *held) {
     PyObject *key, *value;
     for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &value);) {
@@ -62,6 +72,7 @@ bool read_arguments(PyObject *dict, const field *fields, void *into, loans *held
         const field *f = fields;
         while (f->name && (f->name[0] != name[0] || strcmp(f->name, name) != 0))
             f++;
+        if (!f->name && held->gpu >= 0 && !strcmp(name, "device")) continue;
         if (!f->name) {
             PyErr_Format(PyExc_TypeError, "got an unexpected keyword argument '%s'", name);
             return false;
@@ -75,9 +86,10 @@ PyObject *finish_call(loans *held, bandattn_status status, const bandattn_error 
     while (held && held->count)
         give_back(&held->each[--held->count]);
     if (status != BANDATTN_OK)
-        PyErr_SetString(status == BANDATTN_BAD_TYPE    ? PyExc_TypeError
-                        : status == BANDATTN_NO_MEMORY ? PyExc_MemoryError
-                                                       : PyExc_ValueError,
+        PyErr_SetString(status == BANDATTN_BAD_TYPE       ? PyExc_TypeError
+                        : status == BANDATTN_NO_MEMORY    ? PyExc_MemoryError
+                        : status == BANDATTN_DEVICE_ERROR ? PyExc_RuntimeError
+                                                          : PyExc_ValueError,
                         error->message);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }

@@ -11,24 +11,32 @@
 
 /* Reads the dict into `call`, and runs the function on it without the GIL. */
 static PyObject *run(PyObject *dict, const field *fields, void *call,
-                     bandattn_status (*function)(const void *, bandattn_error *)) {
+                     bandattn_status (*function)(const bandattn_context *, void *,
+                                                 bandattn_error *)) {
     loans held;
     held.count = 0;
+    bandattn_options options;
+    bandattn_context *context = NULL;
     bandattn_error error;
     bandattn_status status = BANDATTN_OK;
-    if (read_arguments(dict, fields, call, &held)) {
+    if (!read_device(dict, &options, &held.gpu)) return NULL;
+    if (options.device) status = bandattn_context_create(&options, &context, &error);
+    if (!status && read_arguments(dict, fields, call, &held)) {
         PyThreadState *state = PyEval_SaveThread();
-        status = function(call, &error);
+        status = function(context, call, &error);
         PyEval_RestoreThread(state);
     }
+    bandattn_context_destroy(context);
     return finish_call(&held, status, &error);
 }
 
 /* Defines call_NAME, which evaluates the expression on the call `c`. */
-#define CALL(name, type, expression)                                              \
-    static bandattn_status call_##name(const void *call, bandattn_error *error) { \
-        const type *c = call;                                                     \
-        return expression;                                                        \
+#define CALL(name, type, expression)                                                \
+    static bandattn_status call_##name(const bandattn_context *context, void *call, \
+                                       bandattn_error *error) {                     \
+        type *c = call; /* NOLINT(bugprone-macro-parentheses): a type */            \
+        (void)context;                                                              \
+        return expression;                                                          \
     }
 
 /* ---- Calls with a band ---- */
@@ -40,7 +48,15 @@ typedef struct banded {
     bandattn_tensor out; /* of weights and key_ranges */
     int64_t kv_size;
     int32_t kind;
+    bandattn_tensor workspace;
+    uint64_t workspace_size;
 } banded;
+
+static const bandattn_args *with_workspace(banded *c) {
+    c->args.workspace = c->workspace.data;
+    c->args.workspace_size = (uint64_t)c->workspace.shape[0];
+    return &c->args;
+}
 
 #define ARG(name, kind) FIELD(banded, args., name, kind)
 #define BAND(name, kind) FIELD(banded, band., name, kind)
@@ -59,8 +75,8 @@ typedef struct banded {
         ARG(ring, INT32), ARG(invariant, INT32), ARG(dropout, REAL), ARG(seed, BITS64),     \
         BAND_FIELDS
 
-static const field attention_fields[] = {
-    ARG(v, INPUT), ARG(out, OUTPUT), ARG(lse, OUTPUT), SCORE_FIELDS, {0}};
+static const field attention_fields[] = {ARG(v, INPUT),          ARG(out, OUTPUT), ARG(lse, OUTPUT),
+                                         OWN(workspace, OUTPUT), SCORE_FIELDS,     {0}};
 static const field backward_fields[] = {ARG(v, INPUT),
                                         ARG(out, INPUT),
                                         ARG(lse, INPUT),
@@ -72,6 +88,7 @@ static const field backward_fields[] = {ARG(v, INPUT),
                                         GRADIENT(d_sinks, OUTPUT),
                                         GRADIENT(d_mask, OUTPUT),
                                         GRADIENT(merged, INT32),
+                                        OWN(workspace, OUTPUT),
                                         SCORE_FIELDS,
                                         {0}};
 static const field weights_fields[] = {OWN(out, OUTPUT), OWN(kind, INT32), SCORE_FIELDS, {0}};
@@ -86,20 +103,33 @@ static const field key_ranges_fields[] = {OWN(out, OUTPUT), OWN(kv_size, INT64),
         return run(dict, fields, &c, call_##name);                           \
     }
 
-BANDED(attention, attention_fields, bandattn_attention(NULL, &c->args, error))
-BANDED(check, attention_fields, bandattn_check(&c->args, error))
+BANDED(attention, attention_fields, bandattn_attention(context, with_workspace(c), error))
+BANDED(check, attention_fields, bandattn_check(context, &c->args, error))
 BANDED(reference, attention_fields, bandattn_reference(&c->args, error))
-BANDED(backward, backward_fields, bandattn_backward(NULL, &c->args, &c->gradients, error))
+BANDED(backward, backward_fields,
+       bandattn_backward(context, with_workspace(c), &c->gradients, error))
 BANDED(reference_backward, backward_fields,
        bandattn_reference_backward(&c->args, &c->gradients, error))
 BANDED(weights, weights_fields, bandattn_weights(&c->args, c->kind, &c->out, error))
 BANDED(key_ranges, key_ranges_fields, bandattn_key_ranges(&c->band, c->kv_size, &c->out, error))
 
+#define SIZE_QUERY(name, fields)                                                      \
+    CALL(name, banded, bandattn_##name(context, &c->args, &c->workspace_size, error)) \
+    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *dict) {              \
+        banded c = {.args = BANDATTN_ARGS_INIT};                                      \
+        PyObject *done = run(dict, fields, &c, call_##name);                          \
+        Py_XDECREF(done);                                                             \
+        return done ? PyLong_FromUnsignedLongLong(c.workspace_size) : NULL;           \
+    }
+
+SIZE_QUERY(workspace_size, attention_fields)
+SIZE_QUERY(backward_workspace_size, backward_fields)
+
 /* ---- Calls that work row by row ---- */
 
-CALL(append, bandattn_append_args, bandattn_append(NULL, c, error))
-CALL(rotary, bandattn_rotary_args, bandattn_rotary(NULL, c, error))
-CALL(merge, bandattn_merge_args, bandattn_merge(NULL, c, error))
+CALL(append, bandattn_append_args, bandattn_append(context, c, error))
+CALL(rotary, bandattn_rotary_args, bandattn_rotary(context, c, error))
+CALL(merge, bandattn_merge_args, bandattn_merge(context, c, error))
 
 static PyObject *append(PyObject *Py_UNUSED(module), PyObject *dict) {
 #define APPEND(name, kind) FIELD(bandattn_append_args, , name, kind)
@@ -129,13 +159,16 @@ static PyObject *merge(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *parts, *dict;
     if (!PyArg_ParseTuple(arguments, "O!O!", &PyTuple_Type, &parts, &PyDict_Type, &dict))
         return NULL;
+    bandattn_options options;
+    int gpu;
+    if (!read_device(dict, &options, &gpu)) return NULL;
     const Py_ssize_t count = PyTuple_Size(parts) / 2;
     bandattn_tensor *tensors = PyMem_Calloc((size_t)count, 2 * sizeof *tensors);
     loan *held = PyMem_Calloc((size_t)count, 2 * sizeof *held);
     bool lent = (tensors && held) || PyErr_NoMemory();
     for (Py_ssize_t n = 0; lent && n < 2 * count; n++)
-        lent = borrow(n < count ? "outs" : "lses", PyTuple_GetItem(parts, n), false, &tensors[n],
-                      &held[n]);
+        lent = borrow(n < count ? "outs" : "lses", PyTuple_GetItem(parts, n), false, gpu,
+                      &tensors[n], &held[n]);
 
     PyObject *result = NULL;
     if (lent) {
@@ -179,25 +212,29 @@ static PyObject *info(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments
     bandattn_error error;
     const bandattn_status status = bandattn_get_info(NULL, &own, &error);
     if (status != BANDATTN_OK) return finish_call(NULL, status, &error);
-    return Py_BuildValue("siss", own.isa_name, own.num_threads, own.threading, own.version);
+    return Py_BuildValue("sissN", own.isa_name, own.num_threads, own.threading, own.version,
+                         PyBool_FromLong(own.cuda));
 }
 
 PyMODINIT_FUNC PyInit__core(void);
 PyMODINIT_FUNC PyInit__core(void) {
-    static PyMethodDef methods[] = {{"attention", attention, METH_O, NULL},
-                                    {"check", check, METH_O, NULL},
-                                    {"backward", backward, METH_O, NULL},
-                                    {"reference_backward", reference_backward, METH_O, NULL},
-                                    {"append", append, METH_O, NULL},
-                                    {"rotary", rotary, METH_O, NULL},
-                                    {"merge", merge, METH_VARARGS, NULL},
-                                    {"reference", reference, METH_O, NULL},
-                                    {"weights", weights, METH_O, NULL},
-                                    {"key_ranges", key_ranges, METH_O, NULL},
-                                    {"advise_huge_pages", advise_huge_pages, METH_VARARGS, NULL},
-                                    {"set_num_threads", set_num_threads, METH_VARARGS, NULL},
-                                    {"info", info, METH_NOARGS, NULL},
-                                    {0}};
+    static PyMethodDef methods[] = {
+        {"attention", attention, METH_O, NULL},
+        {"check", check, METH_O, NULL},
+        {"backward", backward, METH_O, NULL},
+        {"reference_backward", reference_backward, METH_O, NULL},
+        {"workspace_size", workspace_size, METH_O, NULL},
+        {"backward_workspace_size", backward_workspace_size, METH_O, NULL},
+        {"append", append, METH_O, NULL},
+        {"rotary", rotary, METH_O, NULL},
+        {"merge", merge, METH_VARARGS, NULL},
+        {"reference", reference, METH_O, NULL},
+        {"weights", weights, METH_O, NULL},
+        {"key_ranges", key_ranges, METH_O, NULL},
+        {"advise_huge_pages", advise_huge_pages, METH_VARARGS, NULL},
+        {"set_num_threads", set_num_threads, METH_VARARGS, NULL},
+        {"info", info, METH_NOARGS, NULL},
+        {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "bandattn._core",
                                      .m_methods = methods};
     PyObject *module = PyModule_Create(&definition);

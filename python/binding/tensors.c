@@ -62,7 +62,8 @@ static bool refuse_dtype(const char *name, PyObject *array) {
     return false;
 }
 
-bool borrow(const char *name, PyObject *array, bool writes, bandattn_tensor *tensor, loan *held) {
+bool borrow(const char *name, PyObject *array, bool writes, int gpu, bandattn_tensor *tensor,
+            loan *held) {
     const bool bf16 = PyTuple_Check(array);
     if (bf16 && !(array = PyTuple_GetItem(array, 0))) return false;
     const DLManagedTensorVersioned *managed = export_array(array, held);
@@ -71,9 +72,13 @@ bool borrow(const char *name, PyObject *array, bool writes, bandattn_tensor *ten
     const DLTensor *t = &managed->dl_tensor;
     const int32_t dtype = bf16 ? BANDATTN_BF16 : dtype_of(t->dtype);
     if (!dtype) return refuse_dtype(name, array);
-    if (t->device.device_type != kDLCPU && t->device.device_type != kDLCUDAHost) {
-        PyErr_Format(PyExc_ValueError, "%s is not in CPU memory: this build runs only on CPUs",
-                     name);
+    if (gpu < 0 && t->device.device_type != kDLCPU && t->device.device_type != kDLCUDAHost) {
+        PyErr_Format(PyExc_ValueError, "%s is not in CPU memory: this call runs on the CPU", name);
+        return false;
+    }
+    if (gpu >= 0 && (t->device.device_type != kDLCUDA || t->device.device_id != gpu)) {
+        PyErr_Format(PyExc_ValueError, "%s is not in the memory of cuda:%d, where this call runs",
+                     name, gpu);
         return false;
     }
     if (writes &&

@@ -3,7 +3,7 @@
 #define BINDING_TENSORS_H
 
 #include <Python.h>
-#include <dlpack/dlpack.h>
+#include <dlpack.h>
 #include <stdbool.h>
 
 #include "bandattn.h"
@@ -16,7 +16,9 @@ typedef struct loan {
 
 /* `array` has DLPack, or is a tuple of one uint16 array that holds bf16. Returns false with an
  * exception set. Either way, the caller gives the loan back. */
-bool borrow(const char *name, PyObject *array, bool writes, bandattn_tensor *tensor, loan *held);
+/* `gpu` is the CUDA device on which the array must lie, or -1 for the CPU. */
+bool borrow(const char *name, PyObject *array, bool writes, int gpu, bandattn_tensor *tensor,
+            loan *held);
 
 void give_back(loan *held);
 

@@ -40,6 +40,7 @@ static bandattn_status check_fit(const ba_append *p, int64_t b, bandattn_error *
     BA_TRY(ba_check_value(
         "at", &p->fresh.at, b, 0, end - seq.q_len,
         p->cache.ring ? BA_POSITION_LIMIT : "or the new tokens do not fit in the cache", error));
+    if (p->fresh.on_device) return BANDATTN_OK;
     return ba_check_pages(&p->cache, &seq, (ba_range){seq.q_offset, seq.q_offset + seq.q_len},
                           error);
 }
@@ -52,8 +53,9 @@ bandattn_status bandattn_append(const bandattn_context *context, const bandattn_
     BA_TRY(ba_resolve_context(context, &c, error));
     BA_TRY(ba_read_struct("args", args, BA_SIZE_THROUGH(bandattn_append_args, block_table), &a,
                           sizeof a, error));
+    p.fresh.on_device = c.device.kind;
     BA_TRY(check_tensors(&a, &p, error));
-    for (int64_t b = 0; b < p.fresh.batch; b++)
+    for (int64_t b = 0; ba_tokens_are_readable(&p.fresh) && b < p.fresh.batch; b++)
         BA_TRY(check_fit(&p, b, error));
     const ba_named tensors[] = {{"k_cache", &a.k_cache},
                                 {"v_cache", &a.v_cache},
@@ -63,6 +65,7 @@ bandattn_status bandattn_append(const bandattn_context *context, const bandattn_
                                 {"cu_seqlens", &a.cu_seqlens},
                                 {"block_table", &a.block_table}};
     BA_TRY(ba_check_overlap(tensors, 2, sizeof tensors / sizeof *tensors, error));
+    if (c.device.kind) return ba_gpu_append(&c.device, &p, error);
     ba_cpu_append(&p, c.max_isa, &c.threads);
     return BANDATTN_OK;
 }

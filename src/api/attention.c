@@ -5,14 +5,19 @@
 #include "cpu/forward.h"
 #include "reference/reference.h"
 
+static size_t workspace_size(const bandattn_context *c, const ba_problem *p) {
+    return c->device.kind ? ba_gpu_forward_workspace(p)
+                          : ba_forward_workspace(p, c->max_isa, c->threads.count);
+}
+
 bandattn_status bandattn_workspace_size(const bandattn_context *context, const bandattn_args *args,
                                         uint64_t *size, bandattn_error *error) {
     bandattn_context c;
     ba_call call;
     BA_TRY(ba_resolve_context(context, &c, error));
-    BA_TRY(ba_check_sizes(args, BA_FOR_KERNELS, &call, error));
+    BA_TRY(ba_check_sizes(args, ba_purpose_on(&c), &call, error));
     if (!size) return BA_BAD_VALUE("size is NULL: it must point at where the result goes");
-    *size = ba_forward_workspace(&call.problem, c.max_isa, c.threads.count);
+    *size = workspace_size(&c, &call.problem);
     return BANDATTN_OK;
 }
 
@@ -21,20 +26,23 @@ bandattn_status bandattn_attention(const bandattn_context *context, const bandat
     bandattn_context c;
     ba_call call;
     BA_TRY(ba_resolve_context(context, &c, error));
-    BA_TRY(ba_check_sizes(args, BA_FOR_KERNELS, &call, error));
+    BA_TRY(ba_check_sizes(args, ba_purpose_on(&c), &call, error));
     BA_TRY(ba_check_contents(&call, error));
     void *workspace;
-    BA_TRY(ba_get_workspace(&call.args,
-                            ba_forward_workspace(&call.problem, c.max_isa, c.threads.count),
-                            c.threads.count, "bandattn_workspace_size", &workspace, error));
+    BA_TRY(ba_get_workspace(&c, &call.args, workspace_size(&c, &call.problem),
+                            "bandattn_workspace_size", &workspace, error));
+    if (c.device.kind) return ba_gpu_forward(&c.device, &call.problem, workspace, error);
     ba_forward(&call.problem, c.max_isa, &c.threads, workspace);
     ba_put_workspace(&call.args, workspace);
     return BANDATTN_OK;
 }
 
-bandattn_status bandattn_check(const bandattn_args *args, bandattn_error *error) {
+bandattn_status bandattn_check(const bandattn_context *context, const bandattn_args *args,
+                               bandattn_error *error) {
+    bandattn_context c;
     ba_call call;
-    BA_TRY(ba_check_sizes(args, BA_FOR_KERNELS, &call, error));
+    BA_TRY(ba_resolve_context(context, &c, error));
+    BA_TRY(ba_check_sizes(args, ba_purpose_on(&c), &call, error));
     return ba_check_contents(&call, error);
 }
 

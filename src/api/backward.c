@@ -5,16 +5,21 @@
 #include "api/workspace.h"
 #include "reference/reference.h"
 
+static size_t workspace_size(const bandattn_context *c, const ba_problem *p) {
+    return c->device.kind ? ba_gpu_backward_workspace(p)
+                          : ba_backward_workspace(p, c->max_isa, c->threads.count);
+}
+
 bandattn_status bandattn_backward_workspace_size(const bandattn_context *context,
                                                  const bandattn_args *args, uint64_t *size,
                                                  bandattn_error *error) {
     bandattn_context c;
     ba_call call;
     BA_TRY(ba_resolve_context(context, &c, error));
-    BA_TRY(ba_check_sizes(args, BA_FOR_KERNELS, &call, error));
+    BA_TRY(ba_check_sizes(args, ba_purpose_on(&c), &call, error));
     BA_TRY(ba_check_differentiable(&call, error));
     if (!size) return BA_BAD_VALUE("size is NULL: it must point at where the result goes");
-    *size = ba_backward_workspace(&call.problem, c.max_isa, c.threads.count);
+    *size = workspace_size(&c, &call.problem);
     return BANDATTN_OK;
 }
 
@@ -25,12 +30,12 @@ bandattn_status bandattn_backward(const bandattn_context *context, const bandatt
     ba_gradients g;
     void *workspace;
     BA_TRY(ba_resolve_context(context, &c, error));
-    BA_TRY(ba_check_sizes(args, BA_FOR_KERNELS, &call, error));
+    BA_TRY(ba_check_sizes(args, ba_purpose_on(&c), &call, error));
     BA_TRY(ba_check_contents(&call, error));
     BA_TRY(ba_check_gradients(&call, gradients, &g, error));
-    BA_TRY(ba_get_workspace(
-        &call.args, ba_backward_workspace(&call.problem, c.max_isa, c.threads.count),
-        c.threads.count, "bandattn_backward_workspace_size", &workspace, error));
+    BA_TRY(ba_get_workspace(&c, &call.args, workspace_size(&c, &call.problem),
+                            "bandattn_backward_workspace_size", &workspace, error));
+    if (c.device.kind) return ba_gpu_backward(&c.device, &call.problem, &g, workspace, error);
     ba_backward(&call.problem, &g, c.max_isa, &c.threads, workspace);
     ba_put_workspace(&call.args, workspace);
     return BANDATTN_OK;

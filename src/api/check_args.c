@@ -9,7 +9,7 @@
 #include "runtime/float_mode.h"
 
 static int float_types(const ba_call *call) {
-    return call->purpose == BA_FOR_KERNELS ? BA_FLOATS : BA_FLOATS | BA_F64;
+    return call->purpose <= BA_FOR_GPU ? BA_FLOATS : BA_FLOATS | BA_F64;
 }
 
 static bool packed_queries(const bandattn_args *a) { return ba_given(&a->cu_seqlens_q); }
@@ -110,7 +110,7 @@ bandattn_status ba_check_sizes(const bandattn_args *args, ba_purpose purpose, ba
     bandattn_args *a = &call->args;
     ba_problem *p = &call->problem;
     call->purpose = purpose;
-    *p = (ba_problem){0};
+    *p = (ba_problem){.on_device = purpose == BA_FOR_GPU};
     BA_TRY(ba_read_struct("args", args, BA_SIZE_THROUGH(bandattn_args, workspace_size), a,
                           sizeof *a, error));
     BA_TRY(size_queries(call, error));
@@ -158,14 +158,16 @@ static bandattn_status check_tensors(ba_call *call, bandattn_error *error) {
     BA_TRY(ba_check_optional(&a->lse, &lse, &p->lse, error));
     BA_TRY(ba_check_optional(&a->mask, &mask, &p->mask, error));
     BA_TRY(ba_check_optional(&a->alibi_slopes, &slopes, &p->slopes, error));
-    return ba_check_sinks(&a->sinks, p->heads, &p->sinks, error);
+    p->mask_keys = a->mask.rank ? a->mask.shape[a->mask.rank - 1] : 1;
+    return ba_check_sinks(&a->sinks, p->heads, p->on_device, &p->sinks, error);
 }
 
 static bandattn_status check_forms(const bandattn_args *a, ba_problem *p, bandattn_error *error) {
-    BA_TRY(ba_check_starts("cu_seqlens_q", &a->cu_seqlens_q, &p->queries, error));
+    BA_TRY(ba_check_starts("cu_seqlens_q", &a->cu_seqlens_q, p->on_device, &p->queries, error));
     BA_TRY(ba_check_table(&a->block_table, &p->cache, error));
     if (ba_given(&a->cu_seqlens_k))
-        return ba_check_starts("cu_seqlens_k", &a->cu_seqlens_k, &p->cache.slots, error);
+        return ba_check_starts("cu_seqlens_k", &a->cu_seqlens_k, p->on_device, &p->cache.slots,
+                               error);
     if (!packed_keys(a)) return BANDATTN_OK;
     if (p->cache.slots.size != p->queries.size)
         return BA_BAD_VALUE("k has " I64 " packed tokens and q has " I64 ": give cu_seqlens_k",
@@ -190,7 +192,7 @@ check_numbers(const bandattn_args *a, ba_problem *p, bandattn_error *error) {
     p->scale = a->scale.given ? a->scale.value : 1 / sqrt(p->dim);
     p->softcap = a->softcap;
 
-    for (int64_t i = 0; p->slopes.dtype && i < p->batch * p->heads; i++) {
+    for (int64_t i = 0; p->slopes.dtype && !p->on_device && i < p->batch * p->heads; i++) {
         const double slope = ba_real_at(&p->slopes, i / p->heads, i % p->heads);
         if (!fits_f32(slope))
             return BA_BAD_VALUE("alibi_slopes is %g for head " I64 ": it must be finite in f32",
@@ -228,6 +230,7 @@ static bandattn_status check_covers(const char *name, int64_t size, const ba_seq
 static bandattn_status check_keys(const ba_call *call, bandattn_error *error) {
     const ba_problem *p = &call->problem;
     const bandattn_tensor *mask = &call->args.mask, *out = &call->args.out;
+    if (!ba_band_is_readable(p)) return BANDATTN_OK;
     for (int64_t b = 0; b < p->batch; b++) {
         const ba_sequence seq = ba_sequence_at(p, b);
         if (mask->rank && mask->shape[mask->rank - 1] != 1)
@@ -238,7 +241,7 @@ static bandattn_status check_keys(const ba_call *call, bandattn_error *error) {
             ba_range keys = ba_band_hull(&p->band, &seq, part, 0, seq.q_len - 1);
             if (p->cache.ring && ba_range_size(keys)) BA_TRY(check_ring(p, &seq, part, error));
             keys.lo = ba_max(keys.lo, ba_oldest_key(&p->cache, &seq));
-            BA_TRY(ba_check_pages(&p->cache, &seq, keys, error));
+            if (!p->on_device) BA_TRY(ba_check_pages(&p->cache, &seq, keys, error));
         }
     }
     return BANDATTN_OK;

@@ -2,10 +2,15 @@
 #ifndef BA_API_CHECK_ARGS_H
 #define BA_API_CHECK_ARGS_H
 
+#include "api/context.h"
 #include "api/overlap.h"
 #include "core/problem.h"
 
-typedef enum ba_purpose { BA_FOR_KERNELS, BA_FOR_REFERENCE, BA_FOR_WEIGHTS } ba_purpose;
+typedef enum ba_purpose { BA_FOR_KERNELS, BA_FOR_GPU, BA_FOR_REFERENCE, BA_FOR_WEIGHTS } ba_purpose;
+
+static inline ba_purpose ba_purpose_on(const bandattn_context *context) {
+    return context->device.kind ? BA_FOR_GPU : BA_FOR_KERNELS;
+}
 
 typedef struct ba_call {
     ba_purpose purpose;

@@ -35,6 +35,25 @@ static bandattn_status check_bounds(const bandattn_band *b, ba_band *band, banda
     return BANDATTN_OK;
 }
 
+bool ba_band_is_readable(const ba_problem *p) {
+    return !p->on_device ||
+           !(p->queries.starts.dtype || p->cache.slots.starts.dtype || p->band.key_range.dtype ||
+             p->q_offset.each.dtype || p->q_len.each.dtype || p->kv_start.each.dtype ||
+             p->kv_len.each.dtype || p->kv_origin.each.dtype);
+}
+
+/* The problem without what lies on a device. Each stands in as the value that allows the most. */
+static ba_problem readable_part(const ba_problem *p) {
+    ba_problem known = *p;
+    ba_per_seq *lengths[] = {&known.q_offset, &known.q_len, &known.kv_start, &known.kv_len,
+                             &known.kv_origin};
+    for (size_t n = 0; n < sizeof lengths / sizeof(ba_per_seq *); n++)
+        if (lengths[n]->each.dtype) *lengths[n] = (ba_per_seq){.given = true};
+    known.cache.ring |= p->kv_origin.each.dtype != 0;
+    known.queries.starts = known.cache.slots.starts = (ba_view){0};
+    return known;
+}
+
 static bandattn_status check_sequence(const ba_problem *p, int64_t b, bandattn_error *error) {
     const int64_t positions = BA_MAX_POSITION + 1,
                   queries = ba_range_size(ba_tokens_of(&p->queries, b));
@@ -80,7 +99,7 @@ static bandattn_status check_position(const bandattn_band *b, bool same_tokens, 
     if (!option || b->align || p->q_offset.given || self_attention) return BANDATTN_OK;
 
     ba_sequence seq = {.q_len = p->queries.size, .kv_len = p->cache.slots.size};
-    if (p->batch) seq = ba_sequence_at(p, 0);
+    if (p->batch && ba_band_is_readable(p)) seq = ba_sequence_at(p, 0);
     return BA_BAD_VALUE("%s depends on where the queries are, and bandattn does not guess "
                         "(q_len " I64 ", kv_len " I64 "). Give align=\"bottom_right\" if they are "
                         "the newest tokens, as in decode (the first at position " I64 "), "
@@ -107,7 +126,11 @@ bandattn_status ba_check_band(const bandattn_band *given, bool same_tokens, band
         return BA_BAD_VALUE(
             "kv_len is not given: %s needs it, since its size does not say how many keys it holds",
             p->cache.ring ? "a ring" : "a paged cache");
-    for (int64_t b = 0; b < p->batch; b++)
+    if (p->on_device && p->batch) {
+        const ba_problem known = readable_part(p);
+        BA_TRY(check_sequence(&known, 0, error));
+    }
+    for (int64_t b = 0; !p->on_device && b < p->batch; b++)
         BA_TRY(check_sequence(p, b, error));
     p->bottom_right = band->align == BANDATTN_BOTTOM_RIGHT;
     return check_position(band, same_tokens, p, error);

@@ -18,4 +18,7 @@
 bandattn_status ba_check_band(const bandattn_band *given, bool same_tokens, bandattn_band *band,
                               ba_problem *p, bandattn_error *error);
 
+/* Whether the host can work out each query's keys. */
+bool ba_band_is_readable(const ba_problem *p);
+
 #endif

@@ -23,11 +23,12 @@ bandattn_status ba_count_sequences(const char *name, const bandattn_tensor *star
     return BANDATTN_OK;
 }
 
-bandattn_status ba_check_starts(const char *name, const bandattn_tensor *starts, ba_tokens *tokens,
-                                bandattn_error *error) {
+bandattn_status ba_check_starts(const char *name, const bandattn_tensor *starts, bool on_device,
+                                ba_tokens *tokens, bandattn_error *error) {
     const ba_role role = starts_role(name, BA_ANY);
     BA_TRY(ba_check_optional(starts, &role, &tokens->starts, error));
-    for (int64_t b = 0, before = 0; tokens->starts.dtype && b < starts->shape[0]; b++) {
+    for (int64_t b = 0, before = 0; tokens->starts.dtype && !on_device && b < starts->shape[0];
+         b++) {
         const int64_t start = ba_index_at(&tokens->starts, b, 0, 0);
         if (b == 0 && start) return BA_BAD_VALUE("%s[0] is " I64 ": it must be 0", name, start);
         if (start < before)

@@ -14,8 +14,8 @@ bandattn_status ba_count_sequences(const char *name, const bandattn_tensor *star
                                    bandattn_error *error);
 
 /* Sets `tokens->starts`, if they are given, for an axis whose size is already there. */
-bandattn_status ba_check_starts(const char *name, const bandattn_tensor *starts, ba_tokens *tokens,
-                                bandattn_error *error);
+bandattn_status ba_check_starts(const char *name, const bandattn_tensor *starts, bool on_device,
+                                ba_tokens *tokens, bandattn_error *error);
 
 /* Sets the sizes of a cache from its checked k, and from its block table if it has one. */
 bandattn_status ba_size_cache(const char *name, const bandattn_tensor *k,

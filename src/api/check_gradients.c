@@ -42,7 +42,7 @@ static bandattn_status check_shapes(const ba_call *call, const bandattn_gradient
     BA_TRY(check_like("d_v", &d->d_v, &a->v, 4, floats, &g->d_v, error));
     BA_TRY(check_like("d_sinks", &d->d_sinks, &a->sinks, 1, sums, &g->d_sinks, error));
     BA_TRY(check_like("d_mask", &d->d_mask, &a->mask, 4, sums, &g->d_mask, error));
-    g->mask_keys = a->mask.rank ? a->mask.shape[a->mask.rank - 1] : 1;
+
     for (int axis = 0; axis < a->mask.rank; axis++)
         if (!a->mask.shape[axis]) g->d_mask = (ba_view){0};
     return BANDATTN_OK;
@@ -54,7 +54,7 @@ bandattn_status ba_check_gradients(const ba_call *call, const bandattn_gradients
     BA_TRY(ba_read_struct("gradients", given, BA_SIZE_THROUGH(bandattn_gradients, d_mask), &d,
                           sizeof d, error));
     BA_TRY(ba_check_differentiable(call, error));
-    if (call->purpose == BA_FOR_KERNELS && !ba_given(&call->args.lse))
+    if (call->purpose != BA_FOR_REFERENCE && !ba_given(&call->args.lse))
         return BA_BAD_VALUE("lse is not given: the backward pass needs the forward pass's");
     if (call->purpose == BA_FOR_REFERENCE && d.merged)
         return BA_FAIL(BANDATTN_UNSUPPORTED, "merged is set: the reference needs all the keys");

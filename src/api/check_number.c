@@ -40,11 +40,11 @@ bandattn_status ba_check_head_size(const char *name, const bandattn_tensor *t, i
     return BANDATTN_OK;
 }
 
-bandattn_status ba_check_sinks(const bandattn_tensor *sinks, int64_t heads, ba_view *view,
-                               bandattn_error *error) {
+bandattn_status ba_check_sinks(const bandattn_tensor *sinks, int64_t heads, bool on_device,
+                               ba_view *view, bandattn_error *error) {
     const ba_role role = BA_ROLE("sinks", "(H)", BA_FLOATS | BA_F64, heads);
     BA_TRY(ba_check_optional(sinks, &role, view, error));
-    for (int64_t h = 0; view->dtype && h < heads; h++)
+    for (int64_t h = 0; view->dtype && !on_device && h < heads; h++)
         if (!(ba_sink_logit(view, h) < INFINITY))
             return BA_BAD_VALUE("sinks[" I64 "] is %g: a sink logit must be finite or -inf", h,
                                 ba_sink_logit(view, h));

@@ -13,7 +13,7 @@ bandattn_status ba_check_new_tokens(const char *name, const bandattn_tensor *t,
     fresh->tokens.size = t->shape[t->rank - 3];
     fresh->heads = t->shape[t->rank - 2];
     if (role.packed) BA_TRY(ba_count_sequences("cu_seqlens", cu_seqlens, &fresh->batch, error));
-    BA_TRY(ba_check_starts("cu_seqlens", cu_seqlens, &fresh->tokens, error));
+    BA_TRY(ba_check_starts("cu_seqlens", cu_seqlens, fresh->on_device, &fresh->tokens, error));
     BA_TRY(ba_check_per_seq("at", at, fresh->batch, &fresh->at, error));
     if (!fresh->at.given)
         return BA_BAD_VALUE(

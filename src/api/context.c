@@ -71,15 +71,22 @@ static bandattn_status check_thread_count(int32_t count, bandattn_error *error) 
 bandattn_status bandattn_context_create(const bandattn_options *options, bandattn_context **context,
                                         bandattn_error *error) {
     bandattn_options o;
-    BA_TRY(ba_read_struct("options", options, BA_SIZE_THROUGH(bandattn_options, user), &o, sizeof o,
-                          error));
+    BA_TRY(ba_read_struct("options", options, BA_SIZE_THROUGH(bandattn_options, stream), &o,
+                          sizeof o, error));
     BA_TRY(check_thread_count(o.num_threads, error));
     if (o.max_isa < 0 || o.max_isa >= ISA_COUNT)
         return BA_BAD_VALUE("max_isa is " I64 ": it must be a BANDATTN_ISA_ constant", o.max_isa);
+    if (o.device < BANDATTN_CPU || o.device > BANDATTN_CUDA)
+        return BA_BAD_VALUE("device is %d: it must be BANDATTN_CPU or BANDATTN_CUDA", o.device);
+    if (!o.device && (o.device_index || o.stream))
+        return BA_BAD_VALUE(
+            "device_index or stream is set, but the device is the CPU: set `device`");
+    const ba_device device = {o.device, o.device_index, o.stream};
+    if (o.device) BA_TRY(ba_gpu_check(&device, error));
     if (!context) return BA_BAD_VALUE("context is NULL: it must point at where the result goes");
     bandattn_context *made = malloc(sizeof *made);
     if (!made) return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a context");
-    *made = (bandattn_context){{o.num_threads, o.parallel_for, o.user}, (int)o.max_isa};
+    *made = (bandattn_context){{o.num_threads, o.parallel_for, o.user}, (int)o.max_isa, device};
     *context = made;
     return BANDATTN_OK;
 }
@@ -96,13 +103,12 @@ bandattn_status bandattn_get_info(const bandattn_context *context, bandattn_info
                                   bandattn_error *error) {
     size_t size;
     bandattn_context c;
-    BA_TRY(
-        ba_check_struct_size("info", info, BA_SIZE_THROUGH(bandattn_info, version), &size, error));
+    BA_TRY(ba_check_struct_size("info", info, BA_SIZE_THROUGH(bandattn_info, cuda), &size, error));
     BA_TRY(ba_resolve_context(context, &c, error));
     const int isa = ba_usable_isa(c.max_isa, true);
     const bandattn_info own = {
-        info->struct_size, c.threads.count, isa, isa_names[isa], ba_threading_name(&c.threads),
-        BANDATTN_VERSION};
+        info->struct_size, c.threads.count,  isa, isa_names[isa], ba_threading_name(&c.threads),
+        BANDATTN_VERSION,  ba_gpu_is_built()};
     memcpy(info, &own, size < sizeof own ? size : sizeof own);
     return BANDATTN_OK;
 }

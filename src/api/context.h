@@ -2,11 +2,13 @@
 #define BA_API_CONTEXT_H
 
 #include "api/error.h"
+#include "gpu/gpu.h"
 #include "runtime/threads.h"
 
 struct bandattn_context {
     ba_threads threads;
     int max_isa;
+    ba_device device;
 };
 
 /* The settings for one call: NULL becomes the default context, and the thread count is final. */

@@ -53,9 +53,10 @@ bandattn_status bandattn_merge(const bandattn_context *context, const bandattn_m
     p.heads = a.out.shape[out.rank - 2];
     const ba_role lse = lse_role("lse", &p, out.packed);
     BA_TRY(ba_check_optional(&a.lse, &lse, &p.lse, error));
-    BA_TRY(ba_check_sinks(&a.sinks, p.heads, &p.sinks, error));
+    BA_TRY(ba_check_sinks(&a.sinks, p.heads, c.device.kind, &p.sinks, error));
     for (int64_t n = 0; n < p.count; n++)
         BA_TRY(check_part(&a, &p, n, error));
+    if (c.device.kind) return ba_gpu_merge(&c.device, &p, error);
     ba_cpu_merge(&p, c.max_isa, &c.threads);
     return BANDATTN_OK;
 }

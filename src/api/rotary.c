@@ -17,8 +17,9 @@ static bandattn_status check_angles(const bandattn_rotary_args *a, ba_rotary *p,
                             " angles for each position: a head of size %d has only %d pairs",
                             pairs, p->dim, p->dim / 2);
     p->pairs = (int32_t)pairs;
+    p->positions = positions;
 
-    for (int64_t b = 0; b < p->fresh.batch; b++) {
+    for (int64_t b = 0; ba_tokens_are_readable(&p->fresh) && b < p->fresh.batch; b++) {
         const int64_t count = ba_range_size(ba_tokens_of(&p->fresh.tokens, b));
         if (count > positions)
             return BA_BAD_VALUE("cos has " I64 " positions: sequence " I64 " alone has " I64
@@ -38,6 +39,7 @@ bandattn_status bandattn_rotary(const bandattn_context *context, const bandattn_
     BA_TRY(ba_resolve_context(context, &c, error));
     BA_TRY(ba_read_struct("args", args, BA_SIZE_THROUGH(bandattn_rotary_args, cu_seqlens), &a,
                           sizeof a, error));
+    p.fresh.on_device = c.device.kind;
     BA_TRY(ba_check_new_tokens("x", &a.x, &a.cu_seqlens, &a.at, &p.fresh, &p.x, error));
     BA_TRY(ba_check_head_size("x", &a.x, &p.dim, error));
     const ba_role out = ba_role_like("out", "x's shape", &a.x, p.dim);
@@ -54,6 +56,7 @@ bandattn_status bandattn_rotary(const bandattn_context *context, const bandattn_
                                 {"cu_seqlens", &a.cu_seqlens},
                                 {"x", &a.x}};
     BA_TRY(ba_check_overlap(tensors, 1, (int)(sizeof tensors / sizeof *tensors) - in_place, error));
+    if (c.device.kind) return ba_gpu_rotary(&c.device, &p, error);
     ba_cpu_rotary(&p, c.max_isa, &c.threads);
     return BANDATTN_OK;
 }

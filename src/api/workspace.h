@@ -4,18 +4,19 @@
 
 #include <stdlib.h>
 
-#include "api/error.h"
+#include "api/context.h"
 
-/* `query` names the function that reports the size. */
-static inline bandattn_status ba_get_workspace(const bandattn_args *args, size_t needed,
-                                               int32_t threads, const char *query, void **workspace,
+/* `query` names the function that reports the size. A GPU's back end allocates for itself. */
+static inline bandattn_status ba_get_workspace(const bandattn_context *context,
+                                               const bandattn_args *args, size_t needed,
+                                               const char *query, void **workspace,
                                                bandattn_error *error) {
     if (args->workspace && args->workspace_size < needed)
         return BA_BAD_VALUE("workspace_size is %" PRIu64
-                            ": this call needs %zu bytes on %d threads, as %s reports",
-                            args->workspace_size, needed, threads, query);
-    *workspace = args->workspace ? args->workspace : malloc(needed);
-    if (*workspace) return BANDATTN_OK;
+                            ": this call needs %zu bytes in this context, as %s reports",
+                            args->workspace_size, needed, query);
+    *workspace = args->workspace;
+    if (*workspace || context->device.kind || (*workspace = malloc(needed))) return BANDATTN_OK;
     return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a workspace of %zu bytes", needed);
 }
 

@@ -9,7 +9,19 @@
 
 #include "bandattn.h"
 
+#ifdef __CUDACC__
+#define BA_INLINE static __host__ __device__ __forceinline__
+#else
 #define BA_INLINE static inline
+#endif
+
+#ifdef __cplusplus
+#define BA_ZEROS \
+    {}
+#else
+#define BA_ZEROS \
+    { 0 }
+#endif
 
 #define BA_MAX_DIM 1024
 #define BA_MAX_POSITION INT64_C(0x7fffffff)

@@ -9,7 +9,6 @@ typedef struct ba_gradients {
     bool merged; /* the problem's out and lse cover more keys than it has */
     ba_view d_out, d_lse;
     ba_view d_q, d_k, d_v, d_sinks, d_mask;
-    int64_t mask_keys; /* on the last axis of d_mask */
 } ba_gradients;
 
 /* Packed tokens past the last sequence, queries and keys alike, count as one more. */
@@ -18,7 +17,7 @@ BA_INLINE int64_t ba_backward_sequence_count(const ba_problem *p) {
 }
 
 BA_INLINE ba_sequence ba_backward_sequence(const ba_problem *p, int64_t b) {
-    ba_sequence seq = {0};
+    ba_sequence seq = BA_ZEROS;
     if (b < ba_sequence_count(p)) seq = ba_sequence_at(p, b);
     if (b == p->batch && p->cache.slots.starts.dtype) {
         seq.kv_first = ba_index_at(&p->cache.slots.starts, b, 0, 0);

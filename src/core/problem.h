@@ -11,6 +11,7 @@ typedef struct ba_problem {
     int32_t dim, v_dim;
     int32_t compute;
     bool invariant;
+    bool on_device;                   /* the host cannot read its tensors */
     bool packed_queries, packed_keys; /* known before any tensor is read */
 
     ba_tokens queries;
@@ -18,6 +19,7 @@ typedef struct ba_problem {
     ba_view q, k, v, out; /* (B or page, token or slot, head, channel) */
     ba_view lse;          /* (B, H, token) */
     ba_view mask;         /* (B, H, Sq, j - kv_origin) */
+    int64_t mask_keys;    /* on its last axis */
     ba_view slopes;       /* (B, H) */
     ba_view sinks;        /* (H) */
     double scale, softcap;
@@ -34,7 +36,7 @@ BA_INLINE int64_t ba_sequence_count(const ba_problem *p) {
 }
 
 BA_INLINE ba_sequence ba_sequence_at(const ba_problem *p, int64_t b) {
-    ba_sequence seq = {0};
+    ba_sequence seq = BA_ZEROS;
     seq.index = b;
     if (b == p->batch) {
         seq.q_first = ba_index_at(&p->queries.starts, b, 0, 0);

@@ -9,6 +9,7 @@ typedef struct ba_new_tokens {
     int64_t batch, heads;
     ba_tokens tokens;
     ba_per_seq at;
+    bool on_device; /* the host cannot read the call's tensors */
 } ba_new_tokens;
 
 BA_INLINE int64_t ba_token_count(const ba_new_tokens *fresh) {
@@ -26,7 +27,7 @@ typedef struct ba_append {
 /* A sequence whose queries are the new tokens. */
 BA_INLINE ba_sequence ba_append_sequence(const ba_append *a, int64_t b) {
     const ba_range own = ba_tokens_of(&a->fresh.tokens, b);
-    ba_sequence seq = {0};
+    ba_sequence seq = BA_ZEROS;
     seq.index = b;
     seq.q_first = own.lo;
     seq.q_size = seq.q_len = own.hi - own.lo;
@@ -38,6 +39,7 @@ BA_INLINE ba_sequence ba_append_sequence(const ba_append *a, int64_t b) {
 typedef struct ba_rotary {
     ba_new_tokens fresh;
     int32_t dim, pairs;
+    int64_t positions; /* in cos and sin */
     bool interleaved;
     ba_view x, out;
     ba_view cos, sin; /* (position, pair) */

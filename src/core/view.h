@@ -10,6 +10,15 @@ typedef struct ba_view {
     int64_t stride[4]; /* in bytes */
 } ba_view;
 
+/* Of a checked tensor with `rank` axes, or packed and so with one fewer. */
+BA_INLINE ba_view ba_view_of(const bandattn_tensor *t, int rank) {
+    ba_view view = {(char *)t->data, t->dtype, {0}};
+    for (int axis = 0; axis < t->rank; axis++)
+        if (t->shape[axis] > 1)
+            view.stride[rank - t->rank + axis] = t->stride[axis] * ba_dtype_size(t->dtype);
+    return view;
+}
+
 BA_INLINE char *ba_at(const ba_view *t, int64_t i0, int64_t i1, int64_t i2, int64_t i3) {
     return t->data +
            (i0 * t->stride[0] + i1 * t->stride[1] + i2 * t->stride[2] + i3 * t->stride[3]);

@@ -158,7 +158,7 @@ static void work(void *data, int32_t index) {
 
 static void clear_mask_rows(const void *data, const ba_converter *convert, ba_range rows) {
     const job *j = data;
-    const int64_t step = j->g->d_mask.stride[3], keys = j->g->mask_keys;
+    const int64_t step = j->g->d_mask.stride[3], keys = j->p->mask_keys;
     const int64_t together = step == sizeof(float) ? keys : 1;
     (void)convert;
     for (int64_t n = rows.lo; n < rows.hi; n++)
@@ -190,7 +190,7 @@ void ba_backward(const ba_problem *p, const ba_gradients *g, int max_isa, const 
     ba_arena arena = ba_arena_on(workspace);
     lay_out(&j, max_isa, threads->count, &arena);
     const int64_t mask_rows = ba_mask_rows(p, g);
-    ba_sweep(clear_mask_rows, &j, mask_rows, (double)mask_rows * (double)g->mask_keys, max_isa,
+    ba_sweep(clear_mask_rows, &j, mask_rows, (double)mask_rows * (double)p->mask_keys, max_isa,
              threads);
     ba_parallel_for(threads, (int32_t)ba_min(make_chains(&j), threads->count), work, &j);
     if (g->d_sinks.dtype) store_sinks(&j);

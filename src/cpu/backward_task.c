@@ -1,10 +1,7 @@
 #include "cpu/backward_task.h"
 
+#include "core/row_weights.h"
 #include "runtime/threads.h"
-
-/* Past this size, the rounding of an f32 LSE would show in the weights, and with a mask of
- * finfo.min it has lost ln Z altogether. Such a row's maximum and sum are found again. */
-#define TRUSTED_LSE 32
 
 typedef struct run {
     const ba_backward_worker *w;
@@ -96,11 +93,12 @@ static double sink_of(const run *r, int n) {
     return ba_sink_logit(&r->w->p->sinks, r->w->lists.rows[n].head);
 }
 
-/* A row that sees no key weighs every key 0, and whatever its query and dO hold is not read. */
-static void empty_row(const ba_backward_worker *w, int n) {
-    w->q_at[n] = w->d_out_at[n] = NULL;
-    w->pivot[n] = FLT_MAX;
-    w->shift[n] = -INFINITY;
+/* Whatever the query and dO of an empty row hold is not read. */
+static void set_weights(const ba_backward_worker *w, int n, ba_row_weights weights) {
+    w->pivot[n] = weights.pivot;
+    w->shift[n] = weights.shift;
+    w->sink_share[n] = weights.sink_share;
+    if (weights.shift == -INFINITY) w->q_at[n] = w->d_out_at[n] = NULL;
 }
 
 static void empty_rows_outside_band(const run *r) {
@@ -113,7 +111,7 @@ static void empty_rows_outside_band(const run *r) {
             sees = i < seq->q_len && (ba_range_size(ba_band_keys(band, seq, BA_MAIN_PART, i)) ||
                                       ba_range_size(ba_band_keys(band, seq, BA_SINK_PART, i)));
         }
-        if (!sees || n >= r->walk.rows) empty_row(r->w, n);
+        if (!sees || n >= r->walk.rows) set_weights(r->w, n, ba_no_weights(0));
     }
 }
 
@@ -122,22 +120,15 @@ static bool weigh_by_lse(const run *r) {
     const ba_backward_worker *w = r->w;
     bool trusted = true;
     for (int n = 0; n < r->walk.tile.rows; n++) {
-        const double lse = per_row(r, &w->p->lse, n), sink = sink_of(r, n);
-        w->sink_share[n] = sink == -INFINITY ? 0 : exp(fmin(sink - lse, 0));
-        if (!w->q_at[n]) continue;
-        w->pivot[n] = 0;
-        w->shift[n] = (float)(-lse * BA_LOG2E);
-        if (fabs(lse) <= TRUSTED_LSE) continue;
-        trusted = false;
-        /* A merged LSE is all that there is, so it is subtracted where that is exact. */
-        const double pivot = lse / w->scoring.unit;
-        if (fabs(pivot) <= FLT_MAX) {
-            w->pivot[n] = (float)pivot;
-            w->shift[n] = (float)((w->pivot[n] * w->scoring.unit - lse) * BA_LOG2E);
-        }
-        if (w->g->merged && lse == -INFINITY) empty_row(w, n);
+        const double lse = per_row(r, &w->p->lse, n);
+        ba_row_weights weights = ba_weights_of_lse(&w->scoring, lse, sink_of(r, n));
+        if (!w->q_at[n]) weights = ba_no_weights(weights.sink_share);
+        if (!w->q_at[n] || w->g->merged || ba_trusts_lse(lse))
+            set_weights(w, n, weights);
+        else
+            trusted = false;
     }
-    return trusted || w->g->merged;
+    return trusted;
 }
 
 static void weigh_by_measuring(run *r) {
@@ -148,18 +139,9 @@ static void weigh_by_measuring(run *r) {
     }
     r->step.state = (ba_state){w->max, w->sum, NULL};
     walk_keys(r, true);
-    for (int n = 0; n < r->walk.rows; n++) {
-        if (!w->q_at[n] || fabs(per_row(r, &w->p->lse, n)) <= TRUSTED_LSE) continue;
-        if (w->sum[n] == 0) {
-            empty_row(w, n);
-            continue;
-        }
-        const double sink = sink_of(r, n);
-        const double of_sink = sink == -INFINITY ? 0 : exp(sink - w->max[n] * w->scoring.unit);
-        w->sink_share[n] = 1 / (1 + w->sum[n] / of_sink);
-        w->pivot[n] = w->max[n];
-        w->shift[n] = (float)-log2(w->sum[n] + of_sink);
-    }
+    for (int n = 0; n < r->walk.rows; n++)
+        if (w->q_at[n] && !ba_trusts_lse(per_row(r, &w->p->lse, n)))
+            set_weights(w, n, ba_weights_of_sum(&w->scoring, w->max[n], w->sum[n], sink_of(r, n)));
 }
 
 /* Packs the rows and finds what their steps need. `sink_share` ends as the row's part of d_sinks.

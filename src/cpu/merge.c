@@ -1,17 +1,8 @@
 #include "cpu/rowwise.h"
 #include "cpu/sweep.h"
 
-/* A checked tensor with `rank` axes, or packed and so with one fewer. */
-static ba_view view_of(const bandattn_tensor *t, int rank) {
-    ba_view view = {.data = t->data, .dtype = t->dtype};
-    for (int axis = 0; axis < t->rank; axis++)
-        if (t->shape[axis] > 1)
-            view.stride[rank - t->rank + axis] = t->stride[axis] * ba_dtype_size(t->dtype);
-    return view;
-}
-
 static double lse_of(const ba_merge *p, int64_t part, int64_t b, int64_t token, int64_t h) {
-    const ba_view lse = view_of(&p->lses[part], 3);
+    const ba_view lse = ba_view_of(&p->lses[part], 3);
     return *(const float *)ba_at(&lse, b, h, token, 0);
 }
 
@@ -28,7 +19,7 @@ static void merge_row(const ba_merge *p, const ba_converter *convert, int64_t b,
     for (int64_t part = 0; part < p->count; part++) {
         const double lse = lse_of(p, part, b, token, h);
         if (lse == -INFINITY) continue;
-        const ba_view out = view_of(&p->outs[part], 4);
+        const ba_view out = ba_view_of(&p->outs[part], 4);
         const float weight = (float)exp(lse - top);
         convert->widen(&out, ba_at(&out, b, token, h, 0), p->dim, row);
         for (int e = 0; e < p->dim; e++)

@@ -1,6 +1,7 @@
 /* The forward loop nest: one tile over the parts of the band, block by block. */
 #include "cpu/task.h"
 
+#include "core/row_weights.h"
 #include "cpu/fold_tree.h"
 
 /* A task as it runs. */
@@ -133,25 +134,13 @@ static void attend(run *r) {
 
 /* ---- Results ---- */
 
-static void store_lse(const ba_problem *p, const ba_sequence *seq, int64_t token, int64_t head,
-                      double lse) {
-    *(float *)ba_at(&p->lse, seq->index, head, seq->q_first + token, 0) = (float)lse;
+static float *lse_at(const ba_problem *p, const ba_sequence *seq, int64_t token, int64_t head) {
+    return p->lse.dtype ? (float *)ba_at(&p->lse, seq->index, head, seq->q_first + token, 0) : NULL;
 }
 
-/* Writes the row's LSE, and returns Z relative to its largest score. The sink joins only here, so
- * it counts once. */
 static float close_row(const run *r, ba_row row, float max, float sum) {
-    const int64_t token = r->walk.first_token + row.token;
-    const double sink = ba_sink_logit(&r->p->sinks, row.head),
-                 top = max * r->walk.tile.scoring.unit;
-    if (sum == 0) {
-        if (r->p->lse.dtype) store_lse(r->p, r->seq, token, row.head, sink);
-        return 1;
-    }
-    const double z = sink == -INFINITY ? sum : sum + exp(sink - top);
-    if (r->p->lse.dtype)
-        store_lse(r->p, r->seq, token, row.head, z == INFINITY ? sink : top + log(z));
-    return (float)z;
+    return ba_close_row(&r->walk.tile.scoring, max, sum, ba_sink_logit(&r->p->sinks, row.head),
+                        lse_at(r->p, r->seq, r->walk.first_token + row.token, row.head));
 }
 
 static void store_rows(const run *r) {
@@ -170,7 +159,7 @@ static void clear_padding(const ba_problem *p, const ba_sequence *seq) {
             for (int e = 0; e < p->v_dim; e += together)
                 memset(ba_at(&p->out, seq->index, seq->q_first + token, head, e), 0,
                        (size_t)together * (size_t)size);
-            if (p->lse.dtype) store_lse(p, seq, token, head, ba_sink_logit(&p->sinks, head));
+            if (p->lse.dtype) *lse_at(p, seq, token, head) = (float)ba_sink_logit(&p->sinks, head);
         }
     }
 }

@@ -67,8 +67,8 @@ bool ba_reference_backward(const ba_problem *p, const ba_gradients *g) {
     if (!x) return false;
     for (int64_t h = 0; g->d_sinks.dtype && h < p->heads; h++)
         *(double *)ba_at(&g->d_sinks, h, 0, 0, 0) = 0;
-    for (int64_t n = 0; n < ba_mask_rows(p, g) * g->mask_keys; n++)
-        *(double *)(ba_mask_row(p, g, n / g->mask_keys) + n % g->mask_keys * g->d_mask.stride[3]) =
+    for (int64_t n = 0; n < ba_mask_rows(p, g) * p->mask_keys; n++)
+        *(double *)(ba_mask_row(p, g, n / p->mask_keys) + n % p->mask_keys * g->d_mask.stride[3]) =
             0;
 
     for (int64_t b = 0; b < ba_backward_sequence_count(p); b++) {

@@ -8,7 +8,8 @@ add_library(test_support OBJECT
   support/gradient_accuracy.c support/plain.c support/tensors.c)
 
 function(add_harness name library cpu first_isa)
-  add_library(${name} STATIC support/check.c $<TARGET_OBJECTS:${cpu}> $<TARGET_OBJECTS:test_support>)
+  add_library(${name} STATIC ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/support/check.c
+              $<TARGET_OBJECTS:${cpu}> $<TARGET_OBJECTS:test_support>)
   target_compile_definitions(${name} PRIVATE FIRST_ISA=BANDATTN_ISA_${first_isa})
   target_link_libraries(${name} PUBLIC ${library} Threads::Threads m)
 endfunction()
@@ -43,7 +44,8 @@ if(bandattn_arm)
   add_vec_test(neon NEON bandattn_cpu)
 endif()
 
-if(bandattn_x86)
+# The CUDA build leaves the CPU's emulated kernels to the plain one.
+if(bandattn_x86 AND NOT BANDATTN_CUDA)
   bandattn_kernels(bandattn_soft_avx512 avx512 VEC AVX512 FLAGS -O1)
   bandattn_kernels(bandattn_soft_amx amx VEC AVX512 FLAGS -O1
                    SOURCES amx.c avx512_bf16.c backward_amx.c backward_avx512_bf16.c)
@@ -51,7 +53,8 @@ if(bandattn_x86)
   target_include_directories(bandattn_soft_amx BEFORE PRIVATE emulation)
   add_library(soft_cpu OBJECT emulation/amx.c)
   bandattn_library(bandattn_emulated STATIC
-    bandattn_common soft_cpu bandattn_portable bandattn_avx2 bandattn_soft_avx512 bandattn_soft_amx)
+    bandattn_common bandattn_no_gpu soft_cpu
+    bandattn_portable bandattn_avx2 bandattn_soft_avx512 bandattn_soft_amx)
   add_harness(emulated bandattn_emulated soft_cpu AVX512)
   foreach(name IN LISTS kernel_tests)
     add_program(${name}_emulated emulated $<TARGET_OBJECTS:objects_${name}>)
@@ -69,4 +72,8 @@ if(bandattn_x86)
     add_test(NAME older_cpus_need_qemu COMMAND false)
     set_tests_properties(older_cpus_need_qemu PROPERTIES DISABLED ON)
   endif()
+endif()
+
+if(BANDATTN_CUDA)
+  add_subdirectory(../gpu gpu)
 endif()

@@ -35,7 +35,7 @@ static void any_threads(void) {
         for (int i = 0; i < COUNT(counts); i++) {
             const bandattn_options options = {sizeof options, counts[i], test_isa,
                                               counts[i] > 2 ? backwards_in_turn : NULL,
-                                              &host_calls};
+                                              .user = &host_calls};
             bandattn_context *context = NULL;
             call other = with_new_outputs(&c);
             CHECK(!bandattn_context_create(&options, &context, NULL) &&

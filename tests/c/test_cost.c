@@ -17,7 +17,7 @@ static void under_32_mib_a_thread(void) {
                                           n < 16   ? 1
                                           : n < 32 ? 2
                                                    : 96,
-                                          test_isa, NULL, NULL};
+                                          test_isa, NULL, .user = NULL};
         bandattn_context *context = NULL;
         bandattn_context_create(&options, &context, NULL);
         call c = {BANDATTN_ARGS_INIT, BANDATTN_BAND_INIT};

@@ -155,19 +155,19 @@ static void shared_pages_in_a_huge_pool(void) {
     check_row(&c, 1, 8.5, 16);
 }
 
-#define REFUSES(words, ...)                                                   \
-    do {                                                                      \
-        call c = good;                                                        \
-        __VA_ARGS__;                                                          \
-        CHECK_REFUSED(&c, BANDATTN_BAD_VALUE, words);                         \
-        CHECK(bandattn_check(args_of(&c), NULL) && untouched(&good.args.out), \
-              "check passed it, or out was written");                         \
+#define REFUSES(words, ...)                                                                 \
+    do {                                                                                    \
+        call c = good;                                                                      \
+        __VA_ARGS__;                                                                        \
+        CHECK_REFUSED(&c, BANDATTN_BAD_VALUE, words);                                       \
+        CHECK(bandattn_check(test_context, args_of(&c), NULL) && untouched(&good.args.out), \
+              "check passed it, or out was written");                                       \
     } while (0)
 #define TABLE(...) c.args.block_table.data = LIST(I32, __VA_ARGS__).data
 
 static void bad_tables_lengths_and_rings(void) {
     call good = paged_ramp();
-    CHECK(!bandattn_check(args_of(&good), NULL), "check refused a good call");
+    CHECK(!bandattn_check(test_context, args_of(&good), NULL), "check refused a good call");
     REFUSES("block_table[0][1] is -1: it holds position 48", TABLE(2, -1, 1));
     REFUSES("block_table[0][2] is 3", TABLE(2, 0, 3));
     REFUSES("kv_len is 145: it must be 0 to 144, where the block table ends",
@@ -184,7 +184,7 @@ static void bad_tables_lengths_and_rings(void) {
     good.band.kv_len = bandattn_all(1000);
     good.band.align = BANDATTN_BOTTOM_RIGHT;
     good.band.window = 8;
-    CHECK(!bandattn_check(args_of(&good), NULL), "W + n - 1 slots must do");
+    CHECK(!bandattn_check(test_context, args_of(&good), NULL), "W + n - 1 slots must do");
     REFUSES("the ring is too small: query 0 of sequence 0 sees position 989", c.band.window = 9);
     REFUSES("sees position 0", c.band.sink_tokens = 1);
     REFUSES("a ring needs it", c.band.kv_len = (bandattn_per_seq){0});
@@ -206,8 +206,11 @@ static void bad_tables_lengths_and_rings(void) {
 }
 
 int main(void) {
-    const test tests[] = {
-        TEST(any_form),     TEST(any_form_across_splits),      TEST(invariant_in_any_chunking),
-        TEST(stated_cases), TEST(shared_pages_in_a_huge_pool), TEST(bad_tables_lengths_and_rings)};
+    const test tests[] = {TEST(any_form),
+                          TEST(any_form_across_splits),
+                          TEST(invariant_in_any_chunking),
+                          TEST(stated_cases),
+                          TEST(shared_pages_in_a_huge_pool),
+                          CPU_TEST(bad_tables_lengths_and_rings)};
     return run_on_every_kernel(tests, COUNT(tests));
 }

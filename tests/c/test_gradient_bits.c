@@ -35,7 +35,8 @@ static void any_threads(void) {
         const int32_t counts[] = {1, 8, 64};
         for (int i = 0; i < COUNT(counts); i++) {
             const bandattn_options options = {sizeof options, counts[i], test_isa,
-                                              counts[i] > 8 ? backwards_in_turn : NULL, NULL};
+                                              counts[i] > 8 ? backwards_in_turn : NULL,
+                                              .user = NULL};
             bandattn_context *context = NULL;
             const bandattn_gradients other = with_new_gradients(&d, 0);
             CHECK(!bandattn_context_create(&options, &context, NULL) &&
@@ -123,6 +124,6 @@ static void any_workspace(void) {
 }
 
 int main(void) {
-    const test tests[] = {TEST(any_threads), TEST(packed_like_dense), TEST(any_workspace)};
+    const test tests[] = {CPU_TEST(any_threads), TEST(packed_like_dense), TEST(any_workspace)};
     return run_on_every_kernel(tests, COUNT(tests));
 }

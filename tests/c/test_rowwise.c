@@ -144,6 +144,7 @@ static void rotary_turns_each_pair(void) {
             CHECK(fabs(get(&a.out, n) - get(&wanted, n)) <= roundoff * fabs(get(&wanted, n)) + 1e-6,
                   "element %" PRId64 " is %g, not %g", n, get(&a.out, n), get(&wanted, n));
         a.at = bandattn_all(41);
+        if (test_on_gpu && a.cu_seqlens.dtype) continue; /* the host cannot tell the lengths */
         CHECK(bandattn_rotary(test_context, &a, &error) &&
                   strstr(error.message, "past the end of cos"),
               "\"%s\"", error.message);
@@ -208,8 +209,8 @@ static void merged_shards_equal_one_call(void) {
 }
 
 int main(void) {
-    const test tests[] = {TEST(append_stores_each_token_in_its_slot), TEST(append_is_refused_whole),
-                          TEST(rotary_turns_each_pair), TEST(merge_cases),
-                          TEST(merged_shards_equal_one_call)};
+    const test tests[] = {TEST(append_stores_each_token_in_its_slot),
+                          CPU_TEST(append_is_refused_whole), TEST(rotary_turns_each_pair),
+                          TEST(merge_cases), TEST(merged_shards_equal_one_call)};
     return run_on_every_kernel(tests, COUNT(tests));
 }

@@ -61,9 +61,9 @@ def test_only_the_header_is_exported(prefix):
     assert {line.split()[-1] for line in symbols.splitlines()} == declared
 
 
-def check_in_a_new_environment(folder, requirement, **environment):
+def check_in_a_new_environment(folder, requirement):
     run(sys.executable, "-m", "venv", folder)
-    run(folder / "bin/pip", "install", requirement, **environment)
+    run(folder / "bin/pip", "install", requirement)
     code = """
 import bandattn, importlib.resources, numpy as np
 assert (importlib.resources.files(bandattn) / "py.typed").is_file()
@@ -84,7 +84,4 @@ def test_a_wheel_built_from_the_sdist(tmp_path):
 @needs("git")
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_a_git_url(tmp_path):
-    quick = "CMAKE_C_FLAGS_RELEASE=-Og"  # the test above builds the kernels as they ship
-    check_in_a_new_environment(
-        tmp_path / "venv", f"git+{ROOT.as_uri()}", SKBUILD_CMAKE_DEFINE=quick
-    )
+    check_in_a_new_environment(tmp_path / "venv", f"git+{ROOT.as_uri()}")

@@ -28,7 +28,7 @@ def test_reference_weights_and_kernels_follow_the_definition(problem):
 def test_key_ranges_follow_the_definition(data, sq, sk):
     band = data.draw(bands(2, sq, sk))
     ranges = bandattn.key_ranges(sq, sk, batch=2, **band)
-    seen, _ = visible(2, sq, sk, **band)
+    seen, *_ = visible(2, sq, sk, **band)
     for b, i in np.ndindex(2, sq):
         assert ranges.positions(i, b) == list(band["kv_origin"] + np.flatnonzero(seen[b, i]))
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from .. import attention, reference
+from .. import attention, info, reference
 
 __all__ = ["Calls", "route", "scaled_dot_product_attention"]
 
@@ -89,7 +89,7 @@ class Calls:
     routed: int = 0
     """Calls that ran on bandattn."""
     passed: int = 0
-    """Calls on the CPU that were left to PyTorch: float64, or a head size outside 1 to 1024."""
+    """Calls that were left to PyTorch: float64, or a head size outside 1 to 1024."""
 
 
 _open: list[Calls] = []
@@ -113,7 +113,8 @@ def route() -> Iterator[Calls]:
     and those that activation checkpointing repeats.
     """
     library = torch.library.Library("aten", "IMPL")
-    for key in () if _open else ("AutogradCPU", "CPU"):
+    keys = ["AutogradCPU", "CPU", *["AutogradCUDA", "CUDA"] * info().cuda]
+    for key in [] if _open else keys:
         library.impl("scaled_dot_product_attention", _dispatch, key)
     # nn.MultiheadAttention's fast path attends by itself.
     fast_path = torch.backends.mha.get_fastpath_enabled()

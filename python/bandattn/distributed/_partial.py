@@ -8,11 +8,14 @@ from torch import Tensor
 from .. import attention
 
 
+def _at_most(x: Tensor, end: Tensor) -> Tensor:
+    return x.minimum(end.to(x.device) if end.ndim else end)
+
+
 def for_shard(options: dict[str, Any], origin: Any, size: int) -> dict[str, Any]:
     """`kv_start` and `kv_len` speak of the whole sequence, and a call takes them up to its end."""
-    end = torch.as_tensor(origin) + size
     lengths = {
-        name: torch.as_tensor(options[name]).clamp(max=end)
+        name: _at_most(torch.as_tensor(options[name]), torch.as_tensor(origin) + size)
         for name in ("kv_start", "kv_len")
         if options.get(name) is not None
     }

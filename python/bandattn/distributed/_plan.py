@@ -40,6 +40,7 @@ def for_queries(options: dict[str, Any], run: range, place: slice) -> dict[str, 
 def _sight(options: dict[str, Any], batch: int, queries: int, length: int) -> list[int]:
     """The bounds of what any of the queries sees: of the keys, and of the sink tokens apart."""
     band = {name: options[name] for name in options if name in BandOptions.__annotations__}
+    band = {name: x.cpu() if isinstance(x, Tensor) else x for name, x in band.items()}
     seen = key_ranges(queries, length, batch=batch, **band)
     bounds = []
     for lo, hi in ((seen.lo, seen.hi), (seen.sink_lo, seen.sink_hi)):

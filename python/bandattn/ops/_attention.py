@@ -1,5 +1,6 @@
 """`attention` and `reference` as operators, with their fake, autograd and autocast rules."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -87,17 +88,18 @@ def _define(name: str) -> None:
     op.register_autograd(backward, setup_context=_save)
 
 
-def _autocast(*values: Any) -> Any:
+def _autocast(device: str, *values: Any) -> Any:
     """Only q, k and v are cast, and a paged or ring cache is still read in place."""
-    dtype, count = torch.get_autocast_dtype("cpu"), 1 if _is_cache(_named(values)) else 3
+    dtype, count = torch.get_autocast_dtype(device), 1 if _is_cache(_named(values)) else 3
     cast = [x if x.dtype == torch.float64 else x.to(dtype) for x in values[:count]]
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(device, enabled=False):
         return torch.ops.bandattn.attention(*cast, *values[count:])
 
 
 _define("attention")
 _define("reference")
-_library.impl("attention", _autocast, "AutocastCPU")
+_library.impl("attention", partial(_autocast, "cpu"), "AutocastCPU")
+_library.impl("attention", partial(_autocast, "cuda"), "AutocastCUDA")
 
 
 def call(name: str, arguments: dict[str, Any]) -> Any:

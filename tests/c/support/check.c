@@ -8,7 +8,7 @@
 #include "support/tensors.h"
 
 int test_isa;
-bool test_rounds_to_bf16;
+bool test_rounds_to_bf16, test_on_gpu;
 bandattn_context *test_context;
 
 static _Atomic int failures;
@@ -29,6 +29,7 @@ bool check_that(bool holds, const char *file, int line, const char *format, ...)
 static void run_tests(const test *tests, int count, const char *kernel) {
     (void)setvbuf(stdout, NULL, _IOLBF, 0);
     for (int i = 0; i < count; i++) {
+        if (test_on_gpu && tests[i].cpu_only) continue;
         failures = 0;
         seed_random(0);
         tests[i].run();
@@ -42,6 +43,24 @@ int run_once(const test *tests, int count) {
     run_tests(tests, count, "");
     return failed || !passed;
 }
+
+#ifdef ON_GPU
+
+int run_on_every_kernel(const test *tests, int count) {
+    const bandattn_options options = {sizeof options, .device = BANDATTN_CUDA};
+    bandattn_error error;
+    const bandattn_status status = bandattn_context_create(&options, &test_context, &error);
+    if (status) {
+        puts(error.message);
+        return status == BANDATTN_DEVICE_ERROR ? SKIPPED : 1;
+    }
+    test_on_gpu = test_rounds_to_bf16 = true;
+    run_tests(tests, count, "gpu");
+    bandattn_context_destroy(test_context);
+    return failed || !passed;
+}
+
+#else
 
 int run_on_every_kernel(const test *tests, int count) {
     for (test_isa = FIRST_ISA; test_isa <= BANDATTN_ISA_NEON; test_isa++) {
@@ -59,6 +78,8 @@ int run_on_every_kernel(const test *tests, int count) {
     }
     return failed || !passed;
 }
+
+#endif
 
 void seed_random(uint64_t seed) { random_state = last_seed = seed; }
 

@@ -16,13 +16,18 @@ __attribute__((format(printf, 4, 5))) bool check_that(bool holds, const char *fi
 typedef struct test {
     const char *name;
     void (*run)(void);
+    bool cpu_only;
 } test;
 
 #define TEST(function) \
-    { #function, function }
+    { #function, function, false }
+
+/* For a test of threads, or of checks that read a tensor. */
+#define CPU_TEST(function) \
+    { #function, function, true }
 
 /* Both return the program's exit status. The first runs the tests once for each instruction set
- * that this binary can run here, and names the others. */
+ * that this binary can run here, or in a GPU's harness, once on the GPU. */
 int run_on_every_kernel(const test *tests, int count);
 int run_once(const test *tests, int count);
 
@@ -32,6 +37,9 @@ extern bandattn_context *test_context;
 
 /* Whether its prefill kernel uses the permission to round operands to bf16. */
 extern bool test_rounds_to_bf16;
+
+/* A GPU rounds to f16 too. */
+extern bool test_on_gpu;
 
 /* Seeded random numbers. A failure prints the last seed. */
 void seed_random(uint64_t seed);

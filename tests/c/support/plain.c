@@ -61,10 +61,10 @@ double dropout_factor(const judge *j, int64_t n) {
 
 judge judge_of(const call *c) {
     const bandattn_args *a = &c->args;
-    const bool all_bf16 = a->q.dtype == BF16 && a->k.dtype == BF16 && a->v.dtype == BF16;
-    const bool may_round = a->compute ? a->compute == BF16 : all_bf16;
+    const bool one_type = a->q.dtype == a->k.dtype && a->q.dtype == a->v.dtype;
+    const int32_t compute = a->compute ? a->compute : one_type ? a->q.dtype : F32;
     judge j = {.c = c,
-               .type = may_round && test_rounds_to_bf16 ? BF16 : F32,
+               .type = test_on_gpu || (compute == BF16 && test_rounds_to_bf16) ? compute : F32,
                .batch = a->q.shape[0],
                .sq = a->q.shape[1],
                .sk = a->k.shape[1],

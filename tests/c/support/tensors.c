@@ -27,12 +27,14 @@ void *new_sparse(size_t bytes) {
         (bytes && mprotect(all + page, bytes, PROT_READ | PROT_WRITE)))
         abort();
     mappings[mapping_count++] = (mapping){all + page, bytes};
+    if (share_with_device) share_with_device(all + page, bytes, true);
     return all + page;
 }
 
 void free_tensors(void) {
     for (; mapping_count; mapping_count--) {
         const mapping *m = &mappings[mapping_count - 1];
+        if (share_with_device) share_with_device(m->start, m->bytes, false);
         munmap(m->start - page_size(), m->bytes + 2 * page_size());
     }
 }

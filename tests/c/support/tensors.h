@@ -29,6 +29,9 @@ void *new_sparse(size_t bytes);
 
 void free_tensors(void);
 
+/* A real GPU's harness defines it, and is told of each tensor's pages as they come and go. */
+__attribute__((weak)) void share_with_device(void *memory, size_t bytes, bool shares);
+
 /* Elements are numbered in row-major order, whatever the layout. */
 int64_t count_of(const bandattn_tensor *t);
 void *address_of(const bandattn_tensor *t, int64_t n);

@@ -23,10 +23,9 @@ def within_documents(
     if chunk := options.get("chunk"):  # each document counts its chunks from its own start
         index = torch.arange(documents.shape[1], device=documents.device)
         first = torch.searchsorted(documents, documents)
+        start = torch.as_tensor(options.get("kv_start", 0), device=documents.device)
         if positions is None:
-            positions = index - first.maximum(
-                torch.as_tensor(options.get("kv_start", 0))[..., None]
-            )
+            positions = index - first.maximum(start[..., None])
         documents = ((index == first) | (positions % chunk == 0)).cumsum(-1)
         options = {**options, "chunk": None}
     lo, hi = (torch.searchsorted(documents, documents, right=right) for right in (False, True))

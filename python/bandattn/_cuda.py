@@ -1,0 +1,38 @@
+"""Calls on CUDA tensors: on torch's current stream, with a workspace from torch's allocator."""
+
+from typing import Any
+
+import torch
+
+from . import _core
+
+_PER_SEQUENCE = ("q_offset", "q_len", "kv_start", "kv_len", "kv_origin", "at")
+_SMALL = (
+    *_PER_SEQUENCE,
+    "cu_seqlens",
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "block_table",
+    "key_range",
+    "sinks",
+    "alibi_slopes",
+)
+_WORKSPACE_SIZES = {"attention": _core.workspace_size, "backward": _core.backward_workspace_size}
+
+
+def on_device(name: str, arguments: dict[str, Any], first: torch.Tensor) -> dict[str, Any]:
+    """Completes the arguments of the extension's function. Lists and host tensors of lengths, tables,
+    sinks and slopes are copied over; all else must be on the device already."""
+    device = first.device
+    starts = arguments.get("cu_seqlens_q", arguments.get("cu_seqlens"))
+    batch = first.shape[:1] if starts is None else [max(len(starts) - 1, 0)]
+    own = dict(arguments)
+    for key in _SMALL:
+        if hasattr(own.get(key), "shape"):
+            x = torch.as_tensor(own[key], device=device)
+            own[key] = x.expand(*batch) if key in _PER_SEQUENCE and not x.ndim else x
+    own["device"] = device.index, torch.cuda.current_stream(device).cuda_stream
+    if name in _WORKSPACE_SIZES:
+        size = _WORKSPACE_SIZES[name](own)
+        own["workspace"] = torch.empty(size, dtype=torch.bool, device=device)
+    return own

@@ -1,0 +1,53 @@
+/* From a row's online softmax to its LSE, and for the backward pass, back to its weights. */
+#ifndef BA_CORE_ROW_WEIGHTS_H
+#define BA_CORE_ROW_WEIGHTS_H
+
+#include "core/scoring.h"
+
+/* Returns Z relative to the row's largest score, or 1 for a row that saw nothing. The sink joins
+ * only here, so it counts once. `lse` may be NULL. */
+BA_INLINE float ba_close_row(const ba_scoring *scoring, float max, float sum, double sink,
+                             float *lse) {
+    if (sum == 0) {
+        if (lse) *lse = (float)sink;
+        return 1;
+    }
+    const double top = max * scoring->unit, z = sink == -INFINITY ? sum : sum + exp(sink - top);
+    if (lse) *lse = (float)(z == INFINITY ? sink : top + log(z));
+    return (float)z;
+}
+
+/* The weight of a score x is 2^((x - pivot) * to_log2 + shift). For an empty row it is always 0. */
+typedef struct ba_row_weights {
+    float pivot, shift;
+    double sink_share;
+} ba_row_weights;
+
+/* Past this size, the rounding of an f32 LSE would show in the weights, and with a mask of
+ * finfo.min it has lost ln Z altogether. Such a row's maximum and sum are found again. */
+BA_INLINE bool ba_trusts_lse(double lse) { return fabs(lse) <= 32; }
+
+BA_INLINE ba_row_weights ba_no_weights(double sink_share) {
+    const ba_row_weights w = {FLT_MAX, -INFINITY, sink_share};
+    return w;
+}
+
+BA_INLINE ba_row_weights ba_weights_of_lse(const ba_scoring *scoring, double lse, double sink) {
+    ba_row_weights w = ba_no_weights(sink == -INFINITY ? 0 : exp(fmin(sink - lse, 0.0)));
+    if (lse == -INFINITY) return w;
+    /* A large LSE is subtracted where that is exact. */
+    const double pivot = ba_trusts_lse(lse) ? 0 : lse / scoring->unit;
+    w.pivot = fabs(pivot) <= FLT_MAX ? (float)pivot : 0;
+    w.shift = (float)((w.pivot * scoring->unit - lse) * BA_LOG2E);
+    return w;
+}
+
+BA_INLINE ba_row_weights ba_weights_of_sum(const ba_scoring *scoring, float max, float sum,
+                                           double sink) {
+    if (sum == 0) return ba_no_weights(sink != -INFINITY);
+    const double of_sink = sink == -INFINITY ? 0 : exp(sink - max * scoring->unit);
+    const ba_row_weights w = {max, (float)-log2(sum + of_sink), 1 / (1 + sum / of_sink)};
+    return w;
+}
+
+#endif

@@ -1,0 +1,44 @@
+/* A build without a GPU back end. No context for a GPU can be made, so no work is asked for. */
+#include "gpu/gpu.h"
+
+#include <stdio.h>
+
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+// NOLINTBEGIN(misc-unused-parameters)
+
+bool ba_gpu_is_built(void) { return false; }
+
+bandattn_status ba_gpu_check(const ba_device *device, bandattn_error *error) {
+    if (error)
+        (void)snprintf(error->message, sizeof error->message, "%s",
+                       "device is CUDA, but this bandattn was built without it: "
+                       "build with -DBANDATTN_CUDA=ON");
+    return BANDATTN_UNSUPPORTED;
+}
+
+size_t ba_gpu_forward_workspace(const ba_problem *p) { return 0; }
+size_t ba_gpu_backward_workspace(const ba_problem *p) { return 0; }
+
+bandattn_status ba_gpu_forward(const ba_device *device, const ba_problem *p, void *workspace,
+                               bandattn_error *error) {
+    return ba_gpu_check(device, error);
+}
+
+bandattn_status ba_gpu_backward(const ba_device *device, const ba_problem *p, const ba_gradients *g,
+                                void *workspace, bandattn_error *error) {
+    return ba_gpu_check(device, error);
+}
+
+bandattn_status ba_gpu_append(const ba_device *device, const ba_append *p, bandattn_error *error) {
+    return ba_gpu_check(device, error);
+}
+
+bandattn_status ba_gpu_rotary(const ba_device *device, const ba_rotary *p, bandattn_error *error) {
+    return ba_gpu_check(device, error);
+}
+
+bandattn_status ba_gpu_merge(const ba_device *device, const ba_merge *p, bandattn_error *error) {
+    return ba_gpu_check(device, error);
+}
+
+// NOLINTEND(misc-unused-parameters)

@@ -1,0 +1,42 @@
+/* The GPU back end, as the API sees it. Each call only queues work on the device's stream.
+ *
+ * Nothing that lies on the device has been checked, so kernels clamp every length and page. */
+#ifndef BA_GPU_H
+#define BA_GPU_H
+
+#include "core/gradients.h"
+#include "core/rowwise.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct ba_device {
+    int32_t kind, index;
+    void *stream;
+} ba_device;
+
+bool ba_gpu_is_built(void);
+
+/* Requires that this build and this machine have the device. */
+bandattn_status ba_gpu_check(const ba_device *device, bandattn_error *error);
+
+/* These read only the problem's sizes and `compute`. */
+size_t ba_gpu_forward_workspace(const ba_problem *p);
+size_t ba_gpu_backward_workspace(const ba_problem *p);
+
+/* Without a workspace, they take one from the stream's memory pool. */
+bandattn_status ba_gpu_forward(const ba_device *device, const ba_problem *p, void *workspace,
+                               bandattn_error *error);
+bandattn_status ba_gpu_backward(const ba_device *device, const ba_problem *p, const ba_gradients *g,
+                                void *workspace, bandattn_error *error);
+
+bandattn_status ba_gpu_append(const ba_device *device, const ba_append *p, bandattn_error *error);
+bandattn_status ba_gpu_rotary(const ba_device *device, const ba_rotary *p, bandattn_error *error);
+bandattn_status ba_gpu_merge(const ba_device *device, const ba_merge *p, bandattn_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

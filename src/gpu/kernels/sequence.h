@@ -1,0 +1,116 @@
+/* Finding a block's sequence and keys, from lengths and tables that nobody has checked. Bad ones
+ * give a meaningless result, but never an address outside a tensor. */
+#ifndef BA_GPU_SEQUENCE_H
+#define BA_GPU_SEQUENCE_H
+
+#include "gpu/kernels/numbers.h"
+
+namespace ba {
+
+GPU_FN ba_sequence safe_sequence(const ba_problem &p, int64_t b) {
+    const int64_t positions = BA_MAX_POSITION + 1;
+    ba_sequence s = ba_backward_sequence(&p, b);
+    s.q_first = ba_clamp(s.q_first, 0, p.queries.size);
+    s.q_size = ba_clamp(s.q_size, 0, p.queries.size - s.q_first);
+    s.q_len = ba_clamp(s.q_len, 0, s.q_size);
+    s.q_offset = ba_clamp(s.q_offset, -positions, positions);
+    s.kv_first = ba_clamp(s.kv_first, 0, p.cache.slots.size);
+    s.kv_size = ba_clamp(s.kv_size, 0, p.cache.slots.size - s.kv_first);
+    s.kv_origin = ba_clamp(s.kv_origin, 0, positions);
+    s.kv_start = ba_clamp(s.kv_start, 0, positions);
+    int64_t keys = p.cache.ring && s.kv_size ? positions : s.kv_size;
+    if (p.mask.stride[3]) keys = ba_min(keys, p.mask_keys);
+    if (p.cache.table.dtype && !p.cache.pages) keys = 0;
+    s.kv_len = ba_clamp(s.kv_len, 0, ba_min(s.kv_origin + keys, positions));
+    return s;
+}
+
+/* The last of `count` numbers from 0 for which `holds`, which falls with them; 0 if there is none.
+ */
+template <class Test> GPU_FN int64_t last_where(int64_t count, Test holds) {
+    int64_t last = 0;
+    while (count - last > 1) {
+        const int64_t middle = (last + count) / 2;
+        if (holds(middle))
+            last = middle;
+        else
+            count = middle;
+    }
+    return last;
+}
+
+/* The inverse of count_tiles. The tile may lie past the end of its sequence. */
+struct tile_place {
+    int64_t sequence, tile;
+};
+
+GPU_FN tile_place find_tile(const ba_problem &p, const ba_tokens &axis, int64_t per_token, int size,
+                            int64_t index) {
+    if (!axis.starts.dtype) {
+        const int64_t each = ba_ceil_div(axis.size * per_token, size);
+        return {index / each, index % each};
+    }
+    const auto first_tile = [&](int64_t b) {
+        return ba_clamp(ba_index_at(&axis.starts, b, 0, 0), 0, axis.size) * per_token / size + b;
+    };
+    const int64_t b = last_where(p.batch + 1, [&](int64_t n) { return first_tile(n) <= index; });
+    return {b, ba_max(index - first_tile(b), 0)};
+}
+
+/* A slot as the first two indices of k and v. */
+struct cache_place {
+    int64_t outer, inner;
+};
+
+GPU_FN cache_place place_of_key(const ba_cache &cache, const ba_sequence &seq, int64_t j) {
+    const uint32_t slot =
+        cache.ring ? (uint32_t)j % (uint32_t)seq.kv_size : (uint32_t)(j - seq.kv_origin);
+    if (!cache.table.dtype) return {seq.index, seq.kv_first + slot};
+    const uint32_t size = (uint32_t)cache.page_size;
+    return {ba_clamp(ba_index_at(&cache.table, seq.index, slot / size, 0), 0, cache.pages - 1),
+            slot % size};
+}
+
+GPU_FN char *cached_row(const ba_view &t, cache_place place, int64_t head) {
+    return ba_at(&t, place.outer, place.inner, head, 0);
+}
+
+/* Query i of a sequence, on one query head. */
+struct query {
+    int64_t i;
+    int head;
+};
+
+GPU_FN char *query_row(const ba_view &t, const ba_sequence &seq, query q) {
+    return ba_at(&t, seq.index, seq.q_first + q.i, q.head, 0);
+}
+
+GPU_FN float *lse_at(const ba_view &t, const ba_sequence &seq, query q) {
+    return t.dtype ? (float *)ba_at(&t, seq.index, q.head, seq.q_first + q.i, 0) : nullptr;
+}
+
+GPU_FN ba_range keys_of(const ba_problem &p, const ba_sequence &seq, int part, int64_t i) {
+    return i < seq.q_len ? ba_band_keys(&p.band, &seq, part, i) : ba_range{0, 0};
+}
+
+GPU_FN bool holds(ba_range keys, int64_t j) { return j >= keys.lo && j < keys.hi; }
+
+GPU_FN int first_part(const ba_problem &p) {
+    return p.band.sink_tokens ? BA_SINK_PART : BA_MAIN_PART;
+}
+
+/* Covers the queries that may see some of the keys in a part. Both ends of a query's range grow
+ * with its position, so the band itself is searched. */
+GPU_FN ba_range queries_seeing(const ba_problem &p, const ba_sequence &seq, int part,
+                               ba_range keys) {
+    const auto hull = [&](int64_t i) { return ba_band_hull(&p.band, &seq, part, i, i); };
+    if (!seq.q_len ||
+        !ba_range_size(ba_intersect(keys, ba_band_hull(&p.band, &seq, part, 0, seq.q_len - 1))))
+        return {0, 0};
+    return {last_where(seq.q_len, [&](int64_t i) { return hull(i - 1).hi <= keys.lo; }),
+            last_where(seq.q_len, [&](int64_t i) { return hull(i).lo < keys.hi; }) + 1};
+}
+
+} // namespace ba
+
+#endif

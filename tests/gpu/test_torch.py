@@ -1,0 +1,114 @@
+"""CUDA tensors through the Python API. It needs only torch: python tests/gpu/test_torch.py"""
+
+import unittest
+from functools import partial
+
+import torch
+from torch.testing import assert_close
+
+import bandattn
+from bandattn.compat import flash_attn, gpt_oss, sdpa
+
+BAND = {"window": 96, "sink_tokens": 2, "align": "bottom_right", "kv_len": [300, 211]}
+
+
+def tensors(sq, dim=128, dtype=torch.bfloat16):
+    torch.manual_seed(0)
+    shapes = {"q": (2, sq, 8, dim), "k": (2, 300, 2, dim), "v": (2, 300, 2, dim), "sinks": (8,)}
+    return {name: torch.randn(shape).to(dtype) for name, shape in shapes.items()}
+
+
+def on_gpu(named):
+    return {name: x.cuda() for name, x in named.items()}
+
+
+def with_gradients(function, named):
+    leaves = {name: x.detach().requires_grad_() for name, x in named.items()}
+    out = function(**leaves)
+    return [out.detach(), *torch.autograd.grad(out.square().sum(), list(leaves.values()))]
+
+
+@unittest.skipUnless(
+    torch.cuda.is_available() and bandattn.info().cuda, "needs a GPU and CUDA build"
+)
+class OnTheGpu(unittest.TestCase):
+    def assert_near(self, found, wanted, roundings):
+        for x, exact in zip(found, wanted, strict=True):
+            allowed = roundings * torch.finfo(x.dtype).eps * exact.abs().max().item()
+            assert_close(x.cpu().double(), exact.double(), atol=allowed, rtol=0)
+
+    def test_both_passes(self):
+        options = {**BAND, "dropout": 0.1, "seed": 3}
+        for dtype, roundings in ((torch.bfloat16, 3), (torch.float16, 3), (torch.float32, 30)):
+            for sq, dim in ((1, 64), (7, 80), (150, 128)):
+                named = tensors(sq, dim, dtype)
+                wide = {name: x.double() for name, x in named.items()}
+                wanted = with_gradients(partial(bandattn.reference, **options), wide)
+                found = with_gradients(partial(bandattn.attention, **options), on_gpu(named))
+                self.assert_near(found, wanted, roundings)
+
+    def test_a_captured_decode_step_follows_its_lengths(self):
+        q, k, v, sinks = on_gpu(tensors(1)).values()
+        fresh, at = torch.randn_like(k[:, :1]), torch.tensor([10, 200], device="cuda")
+
+        def step():
+            bandattn.append(k, v, fresh, fresh, at=at)
+            return bandattn.attention(q, k, v, sinks=sinks, causal=True, q_offset=at, kv_len=at + 1)
+
+        step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = step()
+        at += 77
+        graph.replay()
+        assert torch.equal(k[1, 277], fresh[1, 0])
+        assert torch.equal(out, step())
+
+    def test_it_runs_on_the_current_stream(self):
+        named = on_gpu(tensors(150))
+        wanted, q = bandattn.attention(**named), torch.zeros_like(named["q"])
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(10**8)
+            out = bandattn.attention(**{**named, "q": q.copy_(named["q"])})
+        torch.cuda.synchronize()
+        assert torch.equal(out, wanted)
+
+    def test_front_ends(self):
+        def results(q, k, v, sinks):
+            cos, sin = k[0, :, 0, :16].contiguous(), v[0, :, 0, :16].contiguous()
+            heads_first = (x.transpose(1, 2) for x in (q, k, v))
+            parts = [bandattn.attention(q, k[:, n::2], v[:, n::2], return_lse=True) for n in (0, 1)]
+            return [
+                flash_attn.flash_attn_with_kvcache(
+                    q, k.clone(), v.clone(), k[:, :7], v[:, :7], cos / 4, sin / 4, 137, causal=True
+                ),
+                gpt_oss.attention(q.unflatten(2, (2, 4)), k, v, sinks, 0.1, 96, 211),
+                sdpa.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True),
+                bandattn.merge(*zip(*parts, strict=True), sinks)[0],
+            ]
+
+        self.assert_near(results(**on_gpu(tensors(7))), results(**tensors(7)), 3)
+
+    def test_autocast_and_the_compiler(self):
+        named = on_gpu(tensors(20, dtype=torch.float32))
+        compiled = torch.compile(
+            partial(bandattn.attention, **BAND), fullgraph=True, backend="aot_eager"
+        )
+        with torch.autocast("cuda", torch.bfloat16):
+            out = bandattn.attention(**named, **BAND)
+            assert out.dtype == torch.bfloat16
+            assert torch.equal(compiled(**named), out)
+
+    def test_tensors_in_the_wrong_place(self):
+        named = on_gpu(tensors(1))
+        for function, change in (
+            (bandattn.attention, {"k": named["k"].cpu()}),
+            (bandattn.reference, {}),
+        ):
+            with self.assertRaisesRegex(ValueError, "is not in"):  # noqa: PT027
+                function(**named | change)
+
+
+if __name__ == "__main__":
+    unittest.main()
