@@ -84,11 +84,15 @@ lint: build/release/CMakeCache.txt build/aarch64/CMakeCache.txt python
 	clang-tidy --quiet tests/package/consumer/main.c -- -Iinclude >>build/tidy.log 2>&1 || \
 		{ grep -A2 -E 'error|warning:' build/tidy.log; false; }
 
-# The kernels are linted as the emulator compiles them.
+# The kernels are linted as the emulator compiles them. They use plain structs, 32-bit offsets and
+# conditions on template constants on purpose, and in C++ clang-tidy 14 takes -INFINITY for narrowing.
+GPU_CHECKS := -misc-non-private-member-*,-bugprone-implicit-widening-*,-bugprone-branch-clone
+GPU_CHECKS := $(GPU_CHECKS),-bugprone-narrowing-conversions
 lint-cuda: build/cuda/CMakeCache.txt
 	$(PYTHON) -c 'import json, sys; json.dump([c for c in json.load(sys.stdin) if "nvcc" not in c["command"]], sys.stdout)' \
 		<build/cuda/compile_commands.json >build/cuda/tests/compile_commands.json
-	run-clang-tidy -quiet -j $(JOBS) -p build/cuda/tests /gpu/ >build/tidy.log 2>&1 || \
+	run-clang-tidy -quiet -j $(JOBS) -checks='$(GPU_CHECKS)' -p build/cuda/tests /gpu/ \
+		>build/tidy.log 2>&1 || \
 		{ grep -A2 -E 'error|warning:' build/tidy.log; false; }
 
 format: .venv/ready

@@ -7,6 +7,7 @@
 #include "present.h"
 
 enum { Y, PRESENT_K, PRESENT_V, SCORES, OUTPUTS };
+enum { OWN_K, OWN_V, OWN_MASK, OWN_LENGTHS, COPIES };
 
 typedef struct kernel {
     OrtKernelImpl base;
@@ -22,12 +23,11 @@ typedef struct run {
     inputs in;
     bandattn_args args;
     bandattn_band band;
-    void *owned[4]; /* to free at the end */
-    int owned_count;
+    void *owned[COPIES]; /* freed at the end */
 } run;
 
-static OrtStatus *allocate(run *r, size_t bytes, void **memory) {
-    *memory = r->owned[r->owned_count++] = malloc(bytes + 1);
+static OrtStatus *allocate(run *r, int which, size_t bytes, void **memory) {
+    *memory = r->owned[which] = malloc(bytes + 1);
     return *memory ? NULL : out_of_memory();
 }
 
@@ -50,7 +50,8 @@ static OrtStatus *gather(run *r, size_t output, const bandattn_tensor *past,
         memory = present.data;
     } else if (r->in.past) {
         const int64_t count = shape[0] * shape[1] * shape[2] * shape[3];
-        TRY(allocate(r, (size_t)count * element_size(fresh->dtype), &memory));
+        TRY(allocate(r, output == PRESENT_K ? OWN_K : OWN_V,
+                     (size_t)count * element_size(fresh->dtype), &memory));
     } else {
         return NULL;
     }
@@ -88,7 +89,7 @@ static OrtStatus *set_mask(run *r) {
     size_t count = 1;
     for (size_t axis = 0; axis < mask->rank; axis++)
         count *= (size_t)mask->shape[axis];
-    TRY(allocate(r, count * sizeof(float), &r->args.mask.data));
+    TRY(allocate(r, OWN_MASK, count * sizeof(float), &r->args.mask.data));
     r->args.mask.dtype = BANDATTN_F32;
     for (size_t n = 0; n < count; n++)
         ((float *)r->args.mask.data)[n] = number_at(mask, n);
@@ -109,7 +110,7 @@ static OrtStatus *place_queries(run *r, int64_t keys) {
     if (!r->in.lengths.dtype) return NULL;
     const int64_t batch = r->in.lengths.shape[0], *lengths = r->in.lengths.data;
     int64_t *own;
-    TRY(allocate(r, 2 * (size_t)batch * sizeof *own, (void **)&own));
+    TRY(allocate(r, OWN_LENGTHS, 2 * (size_t)batch * sizeof *own, (void **)&own));
     for (int64_t b = 0; b < batch; b++) {
         own[b] = lengths[b] - r->in.q.shape[1];
         own[batch + b] = lengths[b] < keys ? lengths[b] : keys;
@@ -217,8 +218,8 @@ static OrtStatus *attend(run *r) {
 static OrtStatus *compute(OrtKernelImpl *base, OrtKernelContext *context) {
     run r = {.kernel = (const kernel *)base, .context = context};
     OrtStatus *status = attend(&r);
-    while (r.owned_count)
-        free(r.owned[--r.owned_count]);
+    for (int n = 0; n < COPIES; n++)
+        free(r.owned[n]);
     return status;
 }
 

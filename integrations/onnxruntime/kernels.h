@@ -7,8 +7,8 @@
 
 #include "values.h"
 
-OrtStatus *create_attention(void *state, const OrtKernelInfo *info, OrtKernelImpl **kernel);
-OrtStatus *create_scatter(void *state, const OrtKernelInfo *info, OrtKernelImpl **kernel);
+OrtStatus *create_attention(void *state, const OrtKernelInfo *info, OrtKernelImpl **result);
+OrtStatus *create_scatter(void *state, const OrtKernelInfo *info, OrtKernelImpl **result);
 
 static inline void free_kernel(OrtKernelImpl *kernel) { free(kernel); }
 

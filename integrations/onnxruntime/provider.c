@@ -72,13 +72,14 @@ typedef struct provider {
 /* Whether the model declares a head size for Q or V that bandattn does not have. */
 static OrtStatus *find_odd_head(const OrtNode *node, size_t input, const char *attribute,
                                 bool *odd) {
-    const OrtValueInfo *inputs[7];
+    enum { MAX_INPUTS = 7 };
+    const OrtValueInfo *inputs[MAX_INPUTS];
     const OrtTypeInfo *type;
     const OrtTensorTypeAndShapeInfo *tensor;
     const OrtOpAttr *count = NULL;
     int64_t shape[4], heads = 1;
     size_t rank, size;
-    TRY(ort->Node_GetInputs(node, inputs, COUNT(inputs)));
+    TRY(ort->Node_GetInputs(node, inputs, MAX_INPUTS));
     TRY(ort->GetValueInfoTypeInfo(inputs[input], &type));
     TRY(ort->CastTypeInfoToTensorInfo(type, &tensor));
     TRY(ort->GetDimensionsCount(tensor, &rank));

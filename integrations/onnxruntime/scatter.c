@@ -47,7 +47,7 @@ static OrtStatus *compute(OrtKernelImpl *base, OrtKernelContext *context) {
     /* If the caller binds the output to the input's memory, only the new tokens are written. */
     TRY(make_output(context, 0, cache.shape, cache.rank, &present));
     if (cache.bytes && present.data != cache.data) memcpy(present.data, cache.data, cache.bytes);
-    if (!update.bytes) return NULL;
+    if (!update.bytes || batch < 1) return NULL;
 
     size_t runs = 1;
     for (size_t n = 0; n < axis; n++)

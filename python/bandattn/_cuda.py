@@ -21,8 +21,8 @@ _WORKSPACE_SIZES = {"attention": _core.workspace_size, "backward": _core.backwar
 
 
 def on_device(name: str, arguments: dict[str, Any], first: torch.Tensor) -> dict[str, Any]:
-    """Completes the arguments of the extension's function. Lists and host tensors of lengths, tables,
-    sinks and slopes are copied over; all else must be on the device already."""
+    """Completes the arguments of the extension's function. Lists and host tensors of lengths,
+    tables, sinks and slopes are copied over; all else must be on the device already."""
     device = first.device
     starts = arguments.get("cu_seqlens_q", arguments.get("cu_seqlens"))
     batch = first.shape[:1] if starts is None else [max(len(starts) - 1, 0)]

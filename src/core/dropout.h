@@ -3,6 +3,8 @@
 #ifndef BA_CORE_DROPOUT_H
 #define BA_CORE_DROPOUT_H
 
+#include <math.h>
+
 #include "core/base.h"
 
 #define BA_DRAW_KEYS 8 /* one run of the generator gives 16 bits to each of so many keys */
@@ -15,7 +17,7 @@ typedef struct ba_dropout {
 } ba_dropout;
 
 BA_INLINE ba_dropout ba_dropout_of(double rate, uint64_t seed) {
-    const ba_dropout d = {rate > 0, (uint32_t)(rate * 65536 + 0.5), seed,
+    const ba_dropout d = {rate > 0, (uint32_t)round(rate * 65536), seed,
                           rate < 1 ? 1 / (1 - rate) : 0};
     return d;
 }
@@ -25,17 +27,17 @@ BA_INLINE ba_dropout ba_dropout_of(double rate, uint64_t seed) {
 #define BA_PHILOX_0 0xd2511f53U
 #define BA_PHILOX_2 0xcd9e8d57U
 
-BA_INLINE uint32_t ba_philox_key(uint64_t seed, uint32_t round, int half) {
-    return (uint32_t)(seed >> 32 * half) + round * (half ? 0xbb67ae85U : 0x9e3779b9U);
+BA_INLINE uint32_t ba_philox_key(uint64_t seed, uint32_t turn, int half) {
+    return (uint32_t)(seed >> 32 * half) + turn * (half ? 0xbb67ae85U : 0x9e3779b9U);
 }
 
 /* In place on the four words of a counter. */
 BA_INLINE void ba_philox(uint32_t *x, uint64_t seed) {
-    for (uint32_t round = 0; round < BA_PHILOX_ROUNDS; round++) {
+    for (uint32_t turn = 0; turn < BA_PHILOX_ROUNDS; turn++) {
         const uint64_t a = (uint64_t)x[0] * BA_PHILOX_0, b = (uint64_t)x[2] * BA_PHILOX_2;
-        x[0] = (uint32_t)(b >> 32) ^ x[1] ^ ba_philox_key(seed, round, 0);
+        x[0] = (uint32_t)(b >> 32) ^ x[1] ^ ba_philox_key(seed, turn, 0);
         x[1] = (uint32_t)b;
-        x[2] = (uint32_t)(a >> 32) ^ x[3] ^ ba_philox_key(seed, round, 1);
+        x[2] = (uint32_t)(a >> 32) ^ x[3] ^ ba_philox_key(seed, turn, 1);
         x[3] = (uint32_t)a;
     }
 }

@@ -6,7 +6,7 @@
 typedef struct run {
     const ba_backward_worker *w;
     const ba_chain *chain;
-    ba_progress *own, *before; /* `before` is NULL for a tile that follows none */
+    int64_t tile; /* its place in the chain */
     ba_walk walk;
     ba_step step;
     ba_backward_step back;
@@ -18,8 +18,9 @@ typedef struct run {
  * done with those before `needed`. */
 static void take_turn(const run *r, int64_t done, int64_t needed) {
     for (int64_t turn = 0, told = -1;; turn++) {
-        const int64_t reached = r->before ? *r->before : BA_FINISHED;
-        if (ba_min(done, reached) != told) *r->own = told = ba_min(done, reached);
+        const int64_t reached = r->tile ? r->chain->progress[r->tile - 1] : BA_FINISHED;
+        if (ba_min(done, reached) != told)
+            r->chain->progress[r->tile] = told = ba_min(done, reached);
         if (reached >= needed) return;
         ba_wait_a_little(turn);
     }
@@ -207,8 +208,7 @@ void ba_run_backward_tile(const ba_backward_worker *w, const ba_chain *chain, in
     const int64_t first_row = (chain->tiles - 1 - tile) * w->kernel->tile_rows;
     run r = {.w = w,
              .chain = chain,
-             .own = &chain->progress[tile],
-             .before = tile ? &chain->progress[tile - 1] : NULL,
+             .tile = tile,
              .walk = {.p = p,
                       .seq = seq,
                       .lists = &w->lists,
@@ -232,5 +232,5 @@ void ba_run_backward_tile(const ba_backward_worker *w, const ba_chain *chain, in
         store_keys(&r, &w->g->d_k, p->dim, p->scale);
         store_keys(&r, &w->g->d_v, p->v_dim, 1);
     }
-    *r.own = BA_FINISHED;
+    chain->progress[tile] = BA_FINISHED;
 }

@@ -96,7 +96,7 @@ static bool join_pieces(run *r) {
 /* The block's share of `count` rows that are spread over the last keys of the part. */
 static ba_ahead closing_share(const ba_sight *s, const ba_block *b, const ba_rows *rows, int count,
                               int channels) {
-    const int64_t span = ba_min(ba_range_size(s->any), BA_MAX_BLOCK),
+    const int64_t span = ba_clamp(ba_range_size(s->any), 1, BA_MAX_BLOCK),
                   start = s->any.hi - span - b->start;
     return ba_ahead_of(rows, (int)(ba_max(b->first - start, 0) * count / span),
                        (int)(ba_max(b->last - start, 0) * count / span), channels);

@@ -49,7 +49,8 @@ static void decode_beside_prefill(void) {
     call alone = with_new_outputs(&part);
     CHECK(!bandattn_workspace_size(test_context, &alone.args, &alone.args.workspace_size, NULL),
           "refused");
-    const bandattn_tensor workspace = TENSOR(BOOL, PLAIN, (int64_t)++alone.args.workspace_size);
+    alone.args.workspace_size++; /* so that it starts at an odd address */
+    const bandattn_tensor workspace = TENSOR(BOOL, PLAIN, (int64_t)alone.args.workspace_size);
     alone.args.workspace = workspace.data;
     attend(&alone);
     CHECK(same_results(&part, &alone), "the step differs alone");

@@ -47,7 +47,7 @@ INLINE key_group group_at(const ba_step *step, const ba_rows *rows, int j, const
                                                 : g.at[0]);
     g.pitch = (uintptr_t)g.at[1] - (uintptr_t)g.at[0];
     /* Two streams keep more lines in flight, but within one page they only confuse the hardware. */
-    g.streams = g.pitch != (uintptr_t)bytes ? 0 : bytes * count >= 2 * PAGE ? 2 : 1;
+    g.streams = g.pitch != (uintptr_t)bytes ? 0 : bytes * count / 2 >= PAGE ? 2 : 1;
     return g;
 }
 
