@@ -47,15 +47,16 @@ static OrtStatus *compute(OrtKernelImpl *base, OrtKernelContext *context) {
     /* If the caller binds the output to the input's memory, only the new tokens are written. */
     TRY(make_output(context, 0, cache.shape, cache.rank, &present));
     if (cache.bytes && present.data != cache.data) memcpy(present.data, cache.data, cache.bytes);
-    if (!update.bytes || batch < 1) return NULL;
+    if (!update.bytes) return NULL;
 
-    size_t runs = 1;
-    for (size_t n = 0; n < axis; n++)
-        runs *= (size_t)cache.shape[n];
+    size_t each = 1; /* runs of slots in one sequence */
+    for (size_t n = 1; n < axis; n++)
+        each *= (size_t)cache.shape[n];
+    const size_t runs = each * (size_t)batch;
     const size_t run = cache.bytes / runs, fresh = update.bytes / runs,
                  token = fresh / (size_t)tokens;
     for (size_t n = 0; n < runs; n++) {
-        const size_t at = starts ? (size_t)(starts[n / (runs / (size_t)batch)] % slots) * token : 0;
+        const size_t at = starts ? (size_t)(starts[n / each] % slots) * token : 0;
         const size_t fitting = fresh < run - at ? fresh : run - at;
         memcpy(present.data + n * run + at, update.data + n * fresh, fitting);
         memcpy(present.data + n * run, update.data + n * fresh + fitting, fresh - fitting);

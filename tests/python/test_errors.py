@@ -82,3 +82,9 @@ def test_unknown_options():
         bandattn.key_ranges(1, 2, softcap=3)
     with pytest.raises(ValueError, match="num_threads is -1"):
         bandattn.set_num_threads(-1)
+
+
+@pytest.mark.skipif(bandattn.info().cuda, reason="this build has CUDA")
+def test_a_build_without_cuda_says_so():
+    with pytest.raises(ValueError, match="BANDATTN_CUDA=ON"):
+        bandattn._core.attention({"device": (0, 0)})
