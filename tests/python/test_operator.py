@@ -133,7 +133,7 @@ def test_a_given_output_gets_the_history():
         {"kv_len": True},
         {"kv_len": "all"},
         {"mask": [[True], []]},
-        {"out": torch.empty(2, 9, 4, 1)},
+        {"out": torch.zeros(2, 9, 4, 1)},
     ],
     ids=repr,
 )
