@@ -19,12 +19,15 @@ run: build/release/CMakeCache.txt
 	cmake --build build/release -j $(JOBS) --target example_layer
 	build/release/examples/example_layer
 
+.PRECIOUS: build/%/CMakeCache.txt
 build/%/CMakeCache.txt: CMakePresets.json
 	cmake --preset $* $(CMAKE_FLAGS)
 	@touch $@
 
-build: build/release/CMakeCache.txt
-	cmake --build build/release -j $(JOBS)
+build: build-release
+
+build-%: build/%/CMakeCache.txt
+	cmake --build build/$* -j $(JOBS)
 
 onnxruntime-headers:
 	test -d $(ONNXRUNTIME) || \
@@ -53,15 +56,13 @@ test-package: build .venv/ready
 		$(BIN)/pytest -q tests/package
 
 # Once as a CPU with the bf16 matrix instructions, and once as one without.
-test-arm: build/aarch64/CMakeCache.txt
-	cmake --build build/aarch64 -j $(JOBS)
+test-arm: build-aarch64
 	for cpu in max,sve=off cortex-a72; do \
 		QEMU_CPU=$$cpu BANDATTN_TEST_SCALE=0.15 OMP_WAIT_POLICY=passive \
 		ctest --test-dir build/aarch64 -j $(JOBS) --output-on-failure -E example_layer || exit; done
 
 # On the emulator, and on the GPU if there is one.
-test-cuda: build/cuda/CMakeCache.txt .venv/ready
-	cmake --build build/cuda -j $(JOBS)
+test-cuda: build-cuda .venv/ready
 	ctest --test-dir build/cuda -j $(JOBS) --output-on-failure -L 'emulator|cuda'
 	build/cuda/tests/c/test_cases >/dev/null
 	$(BIN)/pytest -q tests/gpu/test_machine_code.py
@@ -69,8 +70,7 @@ test-cuda: build/cuda/CMakeCache.txt .venv/ready
 gpu-check:
 	PYTHON=$(PYTHON) tests/gpu/check
 
-sanitize: build/sanitize/CMakeCache.txt
-	cmake --build build/sanitize -j $(JOBS)
+sanitize: build-sanitize
 	BANDATTN_TEST_SCALE=0.3 ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure
 
 lint: build/release/CMakeCache.txt build/aarch64/CMakeCache.txt python
