@@ -1,0 +1,98 @@
+"""Find out what an attention kernel really computes."""
+
+import argparse
+import platform
+import re
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from . import _core, info
+
+_CONVENTIONS = ["flash-attn", "aiter", "gpt-oss", "sdpa", "onnx", "bandattn"]
+_FEATURES = "avx2 fma f16c avx512f avx512bw avx512_bf16 amx_tile amx_bf16 asimd bf16"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="bandattn",
+        description=__doc__,
+        epilog="The exit status is 0 if all is right, 1 for a fault, and 2 for bad usage.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    check = commands.add_parser("check", help="compare a kernel with its convention")
+    check.add_argument("target", metavar="module:function")
+    check.add_argument("--as", dest="convention", choices=_CONVENTIONS, required=True)
+    check.add_argument(
+        "--dtype", choices=["f32", "bf16", "f16"], help="default: the first that it takes"
+    )
+    check.add_argument("--device", help="default: the first of cuda and cpu that it takes")
+    check.add_argument(
+        "--timeout", type=float, default=60, help="seconds after which a call counts as hung"
+    )
+    check.add_argument("--json", action="store_true")
+
+    explain = commands.add_parser("explain", help="say which reading gives the output in a file")
+    explain.add_argument("file", type=Path, help="safetensors or npz, with q, k, v and the output")
+    explain.add_argument(
+        "options", nargs="*", metavar="NAME=VALUE", help="the intended options of attention"
+    )
+    explain.add_argument("--layout", choices=["bshd", "bhsd"])
+    explain.add_argument(
+        "--name", action="append", default=[], metavar="ROLE=NAME", help="such as out=mine"
+    )
+    explain.add_argument("--json", action="store_true")
+
+    mask = commands.add_parser("mask", help="draw a mask, and say it in every convention")
+    mask.add_argument("sq", type=int, help="queries")
+    mask.add_argument("sk", type=int, help="keys")
+    mask.add_argument("options", nargs="*", metavar="NAME=VALUE", help="or for ck, its string")
+    mask.add_argument("--as", dest="convention", choices=[*_CONVENTIONS, "ck"], default="bandattn")
+    mask.add_argument(
+        "--picture", type=Path, metavar="FILE", help="also save it, as PNG or the like"
+    )
+
+    commands.add_parser("info", help="print the build, the CPU's features and the kernels in use")
+    return parser
+
+
+def _info() -> int:
+    flags = set(re.findall(r"\w+", Path("/proc/cpuinfo").read_text()))
+    facts = asdict(info()) | {
+        "onnxruntime": Path(_core.__file__).with_name("libbandattn_onnxruntime.so").exists(),
+        "cpu": " ".join([platform.machine(), *filter(flags.__contains__, _FEATURES.split())]),
+    }
+    print(*(f"{name:12} {fact}" for name, fact in facts.items()), sep="\n")
+    return 0
+
+
+def _complain(message: object) -> int:
+    print(f"bandattn: {message}", file=sys.stderr)
+    return 2
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = _parser()
+    given, rest = parser.parse_known_args(arguments)  # options may also follow a flag
+    if rest and (any(word.startswith("-") for word in rest) or not hasattr(given, "options")):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    given.options = getattr(given, "options", []) + rest
+    try:
+        info()
+    except ValueError as error:  # an environment variable is malformed
+        return _complain(error)
+    if given.command == "info":
+        return _info()
+    try:
+        from .doctor import UsageError, _commands
+    except ModuleNotFoundError as error:
+        return _complain(f"this command needs {error.name}: install bandattn[doctor]")
+    try:
+        return int(getattr(_commands, given.command)(given))
+    except UsageError as error:
+        return _complain(error)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,83 @@
+"""One call, in bandattn's own terms, and what the definition says of it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .. import key_ranges
+from .._types import BandOptions
+
+Options = dict[str, Any]
+Visible = NDArray[np.bool_]  # (Sq, Sk)
+Form = Literal["dense", "packed", "paged"]
+
+
+class UsageError(Exception):
+    """The doctor cannot work with what it was given. The message is one line."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """One sequence. `options` are those of `attention`, as plain numbers and lists."""
+
+    sq: int
+    sk: int
+    options: Options = field(default_factory=dict)
+    form: Form = "dense"
+    heads: int = 2
+    kv_heads: int = 2
+    dim: int = 64
+
+    def __str__(self) -> str:
+        return f"{counted(self.sq, 'query', 'queries')} and {counted(self.sk, 'key', 'keys')}"
+
+    def random_inputs(self) -> list[Tensor]:
+        """On a grid that every float type holds exactly."""
+        generator = torch.Generator().manual_seed(0)
+        shapes = [(self.sq, self.heads), *[(self.sk, self.kv_heads)] * 2]
+        return [
+            (torch.randn(1, *shape, self.dim, generator=generator) * 16).round() / 16
+            for shape in shapes
+        ]
+
+
+def counted(n: int, one: str, many: str) -> str:
+    return f"{n} {one if n == 1 else many}"
+
+
+def with_bounds(options: Options) -> Options:
+    """`window` and `causal` become `left` and `right`, and what is switched off is left out."""
+    own = {name: x for name, x in options.items() if x is not None and x is not False}
+    if own.pop("causal", False):
+        own["right"] = 0
+    if window := own.pop("window", None):
+        own |= {"left": window - 1, "right": 0}
+    return own
+
+
+def visible_by_definition(sq: int, sk: int, options: Options, strict: bool = False) -> Visible:
+    """A mask among the options has one bool for each key. `strict` refuses all but the band."""
+    band = {name: x for name, x in options.items() if strict or name in BandOptions.__annotations__}
+    ranges, j = key_ranges(sq, sk, batch=1, **band), np.arange(sk) + (options.get("kv_origin") or 0)
+    seen: Visible = (j >= ranges.lo.T) & (j < ranges.hi.T) | (j >= ranges.sink_lo.T) & (
+        j < ranges.sink_hi.T
+    )
+    seen &= np.asarray(options.get("mask", True), bool)
+    return seen
+
+
+def error_of(found: Tensor, wanted: Tensor) -> float:
+    """The worst token's root-mean-square error, against the size of the whole output."""
+    if not wanted.numel():
+        return 0
+    worst = (found.double() - wanted).square().mean((-2, -1)).nan_to_num(torch.inf).max()
+    return float((worst / wanted.double().square().mean().clamp(min=1e-12)).sqrt())
+
+
+def rounding_of(dtype: torch.dtype) -> float:
+    """The most error that is only rounding. Kernels may multiply f32 in TF32 or f16."""
+    return 6 * max(torch.finfo(dtype).eps, torch.finfo(torch.float16).eps)

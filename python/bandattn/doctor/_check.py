@@ -1,0 +1,150 @@
+"""Sweeping a kernel over the calls where kernels break."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+from ._case import Case
+from ._findings import Finding, Report
+from ._isolation import Isolated
+from ._judge import Symptom, judge
+from ._observe import Observation, observe, settle
+from ._sweep import sweep
+
+Target = str | Callable[..., Any]
+_MOST_LOSSES = 3  # each costs a new process, and perhaps a timeout
+
+
+def _features(case: Case) -> set[str]:
+    named = {
+        "left": "a window",
+        "right": "a right bound" if case.options.get("right") else "causal",
+    }
+    features = {named.get(name, name) for name in case.options.keys() - {"q_offset"}}
+    traits = {
+        f"the {case.form} form": True,
+        f"head size {case.dim}": True,
+        "grouped heads": case.heads != case.kv_heads,
+        "more queries than keys": case.sq > case.sk,
+        "an offset": bool(case.options.get("q_offset")),
+    }
+    return features | {name for name, holds in traits.items() if holds}
+
+
+def _unsupported(refused: list[tuple[Case, str]], accepted: list[Case]) -> dict[str, str]:
+    """Blames what no accepted call has, or else the call."""
+    known = set().union(*map(_features, accepted))
+    blamed: dict[str, str] = {}
+    for case, message in refused:
+        new = _features(case) - known
+        if not new & blamed.keys() and (new or message not in blamed.values()):
+            blamed[" with ".join(sorted(new)) or f"{case} with {case.options}"] = message
+    return blamed
+
+
+def _reproduction(target: Target, report: Report, case: Case) -> str:
+    name = repr(target) if isinstance(target, str) else getattr(target, "__name__", "function")
+    dtype = f", dtype={report.dtype!r}" * bool(report.dtype)
+    return (
+        f"from bandattn.doctor import Case, check\ncase = {case!r}\n"
+        f"print(check({name}, {report.convention!r}, cases=[case]{dtype}))"
+    )
+
+
+def _findings(
+    symptoms: list[Symptom], accepted: list[Case], target: Target, report: Report
+) -> Iterator[Finding]:
+    """One call often fits several faults, so the one that explains most calls is named first."""
+    while symptoms:
+        votes = Counter(
+            kind for s in symptoms if not s.unexplained for kind in dict.fromkeys(s.kinds)
+        )
+        kind = votes.most_common(1)[0][0] if votes else symptoms[0].kinds[0]
+        own, symptoms = (
+            [s for s in symptoms if kind in s.kinds],
+            [s for s in symptoms if kind not in s.kinds],
+        )
+        if (
+            all(s.case.sq == 1 for s in own)
+            and len(own) > 1
+            and any(case.sq > 1 for case in accepted)
+        ):
+            kind += " with a single query"
+        first = own[0]
+        yield Finding(
+            kind,
+            first.sentence,
+            first.case,
+            first.call,
+            len(own),
+            first.masks,
+            _reproduction(target, report, first.case),
+        )
+
+
+def check(
+    target: Target,
+    convention: str,
+    *,
+    dtype: str | None = None,
+    device: str | None = None,
+    cases: Iterable[Case] | None = None,
+    timeout: float = 60,
+) -> Report:
+    """Compare a kernel with what its convention says that it computes.
+
+    Args:
+        target: "module:function", which runs in another process and so may crash or hang; or the
+            function itself, which runs in this one.
+        convention: "flash-attn", "aiter", "gpt-oss", "sdpa", "onnx" or "bandattn".
+        dtype: "f32", "bf16" or "f16". The default is the first that the kernel takes.
+        device: The default is the first of "cuda" and "cpu" that it takes.
+        cases: In place of the whole sweep.
+        timeout: The seconds after which a case counts as a hang.
+
+    Raises:
+        UsageError: The target cannot be loaded, or does not follow the convention at all.
+    """
+    report, symptoms, accepted, refused, losses = Report(convention), [], [], [], 0
+    with ExitStack() as stack:
+        look: Callable[[Case], Observation | None]
+        if isinstance(target, str):
+            look = stack.enter_context(
+                closing(Isolated(target, convention, dtype, device, timeout))
+            )
+        else:
+            look = partial(observe, settle(target, convention, dtype, device))
+        for case in sweep() if cases is None else cases:
+            if (seen := look(case)) is None:
+                continue
+            if seen.failure and seen.failure[0] == "refused":
+                refused.append((case, seen.failure[1]))
+                continue
+            report.calls += 1
+            if seen.failure:
+                symptoms.append(
+                    Symptom(
+                        case, str(case.options), [seen.failure[0]], f"with {case} {seen.failure[1]}"
+                    )
+                )
+                if (losses := losses + 1) == _MOST_LOSSES:
+                    report.complete = False
+                    break
+                continue
+            accepted.append(case)
+            report.dtype = seen.dtype
+            report.backward_calls += seen.backward is not None
+            if symptom := judge(case, seen):
+                symptoms.append(symptom)
+    report.findings = list(_findings(symptoms, accepted, target, report))
+    report.unsupported = _unsupported(refused, accepted)
+    return report
+
+
+def assert_right(target: Target, convention: str, **settings: Any) -> None:
+    """`check` as one line of a test. It fails with the report."""
+    __tracebackhide__ = True
+    if not (report := check(target, convention, **settings)).clean:
+        raise AssertionError(str(report))

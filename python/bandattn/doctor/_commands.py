@@ -1,0 +1,101 @@
+"""The `check`, `explain` and `mask` commands. Each returns its exit status."""
+
+import ast
+from argparse import Namespace
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+
+from ._case import UsageError, visible_by_definition, with_bounds
+from ._check import check as check_kernel
+from ._drawing import keys_in_words, lines_of, save_picture
+from ._explain import explain as explain_file
+from ._spelling import NAMES, as_text, read, spell
+from ._sweep import sweep
+
+_LARGEST_MASK, _LARGEST_IN_TEXT = 1 << 26, 256
+
+
+def _value(text: str) -> Any:
+    words = {"true": True, "false": False, "none": None}
+    try:
+        return words[text.lower()] if text.lower() in words else ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _pairs(words: list[str]) -> dict[str, str]:
+    """NAME=VALUE words. A name alone is a flag."""
+    pairs = (word.rstrip(",").partition("=") for word in words)
+    return {name.strip(): text.strip() if equals else "True" for name, equals, text in pairs}
+
+
+def _keywords(words: list[str]) -> dict[str, Any]:
+    return {name: _value(text) for name, text in _pairs(words).items()}
+
+
+def check(given: Namespace) -> int:
+    console = Console(stderr=True)
+    cases = track(
+        sweep(), "checking", console=console, transient=True, disable=not console.is_terminal
+    )
+    report = check_kernel(
+        given.target,
+        given.convention,
+        dtype=given.dtype,
+        device=given.device,
+        cases=cases,
+        timeout=given.timeout,
+    )
+    print(report.to_json() if given.json else report)
+    return int(not report.clean)
+
+
+def explain(given: Namespace) -> int:
+    found = explain_file(
+        given.file, layout=given.layout, names=_pairs(given.name), **_keywords(given.options)
+    )
+    print(found.to_json() if given.json else found)
+    return int(found.verdict != "rounding")
+
+
+def mask(given: Namespace) -> int:
+    sq, sk, convention = given.sq, given.sk, given.convention
+    if min(sq, sk) < 1 or sq * sk > _LARGEST_MASK:
+        raise UsageError(
+            f"a mask needs at least 1 query and 1 key, and at most {_LARGEST_MASK} pairs"
+        )
+    keywords = {"mask": "".join(given.options)} if convention == "ck" else _keywords(given.options)
+    try:
+        options = read(convention, keywords)
+        visible = visible_by_definition(sq, sk, options, strict=True)
+        if given.picture:
+            save_picture(visible, given.picture)
+    except (TypeError, ValueError, OSError) as error:
+        raise UsageError(str(error)) from error
+    if max(sq, sk) <= _LARGEST_IN_TEXT:
+        print(*lines_of(visible), sep="\n")
+    print(f"the last query sees {keys_in_words(visible[-1])}\n")
+
+    options = {
+        name: x for name, x in with_bounds(options).items() if x != 0 or name != "sink_tokens"
+    }
+    length = options.get("kv_len", options.get("kv_origin", 0) + sk)
+    offset = (
+        length - options.get("q_len", sq) if options.pop("align", None) == "bottom_right" else 0
+    )
+    if options.keys() & {"left", "right", "chunk"}:
+        options.setdefault("q_offset", offset)
+    for name in NAMES:
+        spelled = spell(name, options, sq, sk)
+        text = (
+            "cannot say it without a dense mask"
+            if spelled is None
+            else as_text(spelled) or "no arguments"
+        )
+        filled = f", over {length} keys" * (
+            "kv_len" in options and name in ("flash-attn", "aiter") and spelled is not None
+        )
+        print(f"{name:10}  {text}{filled}")
+    return 0

@@ -1,0 +1,152 @@
+"""Which reading of a call reproduces someone's output."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._case import Options, UsageError, error_of, rounding_of, with_bounds
+from ._files import load
+from ._readings import Reading, readings
+
+LAYOUTS = ("bshd", "bhsd")
+
+
+@dataclass
+class Explanation:
+    verdict: str
+    """"rounding", "misread" or "nothing fits"."""
+    kinds: list[str]
+    """The misreadings that reproduce the output, the likeliest first."""
+    error: float
+    """Against the intended call, as a share of the output's size."""
+
+    def to_json(self) -> str:
+        return json.dumps({"version": 1, **asdict(self), "error": min(self.error, 1e300)}, indent=1)
+
+    def __str__(self) -> str:
+        if self.verdict == "rounding":
+            return f"The output is right. Its error of {self.error:.1e} is only rounding."
+        off = (
+            f"The output is off by {self.error:.1%}."
+            if self.error < torch.inf
+            else "The output is not finite."
+        )
+        if not self.kinds:
+            return f"{off} No known misreading reproduces it."
+        return (
+            f"{off} This reproduces it: {self.kinds[0]}."
+            + f" So would: {'; '.join(self.kinds[1:])}." * (len(self.kinds) > 1)
+        )
+
+
+def explain_tensors(q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: Options) -> Explanation:
+    rounding = max(rounding_of(x.dtype) for x in (q, k, v, out))
+    q, k, v = (x.float() if x.dtype == torch.float64 else x for x in (q, k, v))
+    error, options = error_of(out, Reading("", options).output(q, k, v)), with_bounds(options)
+    kinds = []
+    for reading in readings(options, q, k) if error > 1e-5 else ():
+        try:
+            own = error_of(out, reading.output(q, k, v))
+        except ValueError:  # it makes no sense for this form
+            continue
+        # In a long window one key changes little, so a much better fit counts even within rounding.
+        if own <= min(rounding, error / 3):
+            kinds.append((own, reading.kind))
+    best = min(kinds, default=(0, ""))[0]
+    named = list(dict.fromkeys(kind for own, kind in kinds if own <= 2 * best))
+    return Explanation(
+        "misread" if named else "rounding" if error <= rounding else "nothing fits", named, error
+    )
+
+
+def _arranged(tensors: list[Tensor], layout: str) -> Iterator[list[Tensor]]:
+    """The tensors as (B, S, H, D), if their shapes allow the layout. The output may have either."""
+    q, k, v, out = (x[None] if tensors[0].ndim == 3 else x for x in tensors)
+    if not q.ndim == k.ndim == v.ndim == 4:
+        return
+    q, k, v = (x.transpose(1, 2) if layout == "bhsd" else x for x in (q, k, v))
+    if not k.shape[2] or q.shape[2] % k.shape[2] or k.shape[:3] != v.shape[:3]:
+        return
+    shape = *q.shape[:3], v.shape[3]
+    for own in [out, out.transpose(1, 2)] if out.ndim == 4 else [out]:
+        if own.shape in (shape, (*shape[:2], shape[2] * shape[3])):
+            yield [q, k, v, own.reshape(shape)]
+
+
+@torch.no_grad()
+def explain(
+    path: str | Path,
+    *,
+    layout: str | None = None,
+    names: dict[str, str] | None = None,
+    **options: Any,
+) -> Explanation:
+    """Explain the output in a safetensors or npz file, given the intended options of `attention`.
+
+    Args:
+        path: It holds q, k, v and the output, and perhaps sinks, a mask and slopes.
+        layout: "bshd" or "bhsd". By default it is the one that the shapes or the numbers allow.
+        names: For a tensor without a usual name, its role and its name: `{"out": "mine"}`.
+        options: These join those that a dump of `watch` holds.
+    """
+    if layout not in (None, *LAYOUTS):
+        raise UsageError(f"the layout is {layout!r}: it must be bshd or bhsd")
+    tensors, stored, ours = load(Path(path), names or {})
+    if not all(x.is_floating_point() for x in tensors):
+        raise UsageError(
+            "q, k, v and the output must be floats: save bf16 as safetensors, or as f32"
+        )
+    layouts = [layout] if layout else LAYOUTS
+    ways = (
+        [("bshd", tensors)]
+        if ours
+        else [(name, x) for name in layouts for x in _arranged(tensors, name)]
+    )
+    if not ways:
+        shapes = ", ".join(str(tuple(x.shape)) for x in tensors)
+        raise UsageError(
+            f"q, k, v and the output have shapes {shapes}: "
+            "they must be (B, S, H, D) or (B, H, S, D)"
+        )
+    found, refusals = [], []
+    for name, (q, k, v, out) in ways:
+        try:
+            found.append((name, explain_tensors(q, k, v, out, overridden(stored, options))))
+        except (TypeError, ValueError) as error:
+            refusals.append((name, error))
+    fitting = [pair for pair in found if pair[1].verdict != "nothing fits"]
+    if refusals and not fitting:
+        name, cause = refusals[0]
+        raise UsageError(
+            f"as {found[0][0]} nothing fits, and as {name} {cause}: pass --layout to choose"
+            if found
+            else str(cause)
+        )
+    if (
+        len({name for name, _ in fitting or found}) > 1
+        and len({(x.verdict, *x.kinds) for _, x in fitting}) != 1
+    ):
+        raise UsageError(
+            "the shapes fit both layouts, and the numbers do not settle it: "
+            "pass --layout bshd or --layout bhsd"
+        )
+    return (fitting or found)[0][1]
+
+
+def overridden(options: Options, changes: Options) -> Options:
+    """A change also replaces the options that would contradict it."""
+    rivals = {
+        "window": ("left", "right"),
+        "left": ("window",),
+        "right": ("window", "causal"),
+        "causal": ("right",),
+        "align": ("q_offset",),
+        "q_offset": ("align",),
+    }
+    gone = {rival for name in changes for rival in rivals.get(name, ())}
+    return {name: x for name, x in options.items() if name not in gone} | changes

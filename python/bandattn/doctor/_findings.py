@@ -1,0 +1,59 @@
+"""What `check` returns."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from textwrap import indent
+
+from ._case import Case, counted
+
+
+@dataclass
+class Finding:
+    kind: str
+    sentence: str
+    case: Case
+    """The smallest that shows it."""
+    call: str
+    """That case's arguments, in the kernel's convention."""
+    count: int
+    masks: str
+    """Expected and actual side by side, or empty if they agree."""
+    reproduce: str
+
+    def __str__(self) -> str:
+        call = f"smallest call: {self.case.form}, D = {self.case.dim}, {self.call or 'no options'}"
+        parts = [self.sentence, call, self.masks, f"to reproduce:\n{indent(self.reproduce, '  ')}"]
+        return f"{self.kind}, in {counted(self.count, 'call', 'calls')}\n" + indent(
+            "\n".join(filter(None, parts)), "  "
+        )
+
+
+@dataclass
+class Report:
+    convention: str
+    dtype: str = ""
+    calls: int = 0
+    backward_calls: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    unsupported: dict[str, str] = field(default_factory=dict)
+    """What the kernel refused, and its message."""
+    complete: bool = True
+    """False if it crashed or hung so often that the sweep was given up."""
+
+    @property
+    def clean(self) -> bool:
+        return not self.findings
+
+    def to_json(self) -> str:
+        return json.dumps({"version": 1, "clean": self.clean, **asdict(self)}, indent=1)
+
+    def __str__(self) -> str:
+        refused = [f"unsupported: {what} ({message})" for what, message in self.unsupported.items()]
+        verdict = counted(len(self.findings), "fault", "faults") if self.findings else "No fault"
+        summary = f"{verdict} in {counted(self.calls, 'call', 'calls')} as {self.convention}"
+        summary += (
+            f" in {self.dtype}" * bool(self.dtype)
+            + f", {self.backward_calls} with their backward mask."
+        )
+        summary += " The sweep was given up." * (not self.complete)
+        return "\n\n".join([*map(str, self.findings), "\n".join([*refused, summary])])

@@ -1,0 +1,97 @@
+"""Observing a kernel in another process, which it may crash or hang."""
+
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+from functools import reduce
+from multiprocessing.connection import Connection
+from typing import Any
+
+from ._case import Case, UsageError
+from ._observe import Observation, first_line, observe, settle
+
+_START_SECONDS = 120  # for the imports
+
+
+def _load(target: str) -> Any:
+    module, _, name = target.partition(":")
+    if not (module and name):
+        raise UsageError(f"{target!r} must be module:function")
+    sys.path.insert(0, os.getcwd())
+    try:
+        function = reduce(
+            getattr, name.split("."), importlib.import_module(module.removesuffix(".py"))
+        )
+    except Exception as error:
+        raise UsageError(f"cannot load {target}: {first_line(error)}") from error
+    if not callable(function):
+        raise UsageError(f"{target} is not a function")
+    return function
+
+
+def _serve(pipe: Connection, target: str, *settings: Any) -> None:
+    os.dup2(2, 1)  # what the kernel prints must not get into the report
+    try:
+        function = _load(target)
+        pipe.send(None)
+        kernel = settle(function, *settings)
+    except UsageError as error:
+        pipe.send(error)
+        return
+    while True:
+        pipe.send(observe(kernel, pipe.recv()))
+
+
+class Isolated:
+    """Calls `observe` in a child, and starts another if that one is lost."""
+
+    def __init__(
+        self, target: str, convention: str, dtype: str | None, device: str | None, timeout: float
+    ) -> None:
+        self.arguments, self.timeout = (target, convention, dtype, device), timeout
+        self.child: Any = None
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self.child = context.Process(target=_serve, args=(theirs, *self.arguments))
+        self.child.start()
+        theirs.close()
+        try:
+            self._answer(_START_SECONDS)
+        except (EOFError, TimeoutError) as error:
+            raise UsageError(f"cannot load {self.arguments[0]}: its import died or hung") from error
+
+    def _answer(self, seconds: float) -> Any:
+        if not self.pipe.poll(seconds):
+            raise TimeoutError
+        if isinstance(answer := self.pipe.recv(), UsageError):
+            raise answer
+        return answer
+
+    def __call__(self, case: Case) -> Observation | None:
+        if self.child is None:
+            self._start()
+        try:
+            try:
+                self.pipe.send(case)
+            finally:  # a child that has ended may have said why
+                seen: Observation | None = self._answer(self.timeout)
+            return seen
+        except TimeoutError:
+            failure = "hang", f"it gave no answer in {self.timeout:g} seconds"
+        except (EOFError, ConnectionError):
+            self.child.join(5)
+            code = self.child.exitcode or 0
+            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            failure = "crash", f"its process died: {cause}"
+        self.close()
+        return Observation("", "", failure)
+
+    def close(self) -> None:
+        if self.child is not None:
+            self.child.kill()
+            self.child.join()
+            self.child = None

@@ -1,0 +1,92 @@
+"""The ways in which kernels and their callers misread a call."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import attention
+from ._case import Options
+
+_IGNORABLE = {
+    "left": "window",
+    "right": "causal",
+    "sink_tokens": "sink tokens",
+    "kv_len": "length",
+    "mask": "mask",
+    "chunk": "chunk",
+    "softcap": "softcap",
+    "alibi_slopes": "ALiBi",
+    "scale": "scale",
+}
+
+
+@dataclass(frozen=True)
+class Reading:
+    kind: str
+    options: Options
+    interleaves_heads: bool = False
+
+    def output(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.interleaves_heads:
+            k, v = (torch.cat([x] * (q.shape[-2] // x.shape[-2]), -2) for x in (k, v))
+        out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=torch.float32)
+        attention(q, k, v, **{**self.options, "compute": torch.float32}, out=out)
+        return out
+
+
+def _changes(o: Options, sq: int, sk: int, dim: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    offset = o.get("q_offset", o.get("kv_len", sk) - sq if o.get("align") == "bottom_right" else 0)
+    if placed := o.keys() & {"left", "right", "chunk", "alibi_slopes"}:
+        yield "top-left alignment", {"align": "top_left", "q_offset": None}
+        if "kv_len" in o:
+            yield "aligned to the cache's capacity", {"align": None, "q_offset": sk - sq}
+        yield "cached prefix skipped", {"kv_start": torch.as_tensor(offset).clamp(0, sk)}
+    for bound, name in (("left", "window"), ("right", "right bound")):
+        if bound in o:
+            yield f"{name} one key too wide", {bound: o[bound] + 1}
+        if o.get(bound):
+            yield f"{name} one key too narrow", {bound: o[bound] - 1}
+    if o.get("right") == 0:
+        earlier = {"left": o["left"] - 1} if o.get("left") else {}
+        yield "own key hidden", {"align": None, "q_offset": offset - 1, **earlier}
+    for option, name in _IGNORABLE.items():
+        if option in o:
+            yield (
+                f"{'right bound' if option == 'right' and o[option] else name} ignored",
+                {option: None},
+            )
+    if placed:  # after "causal ignored", which a single query cannot tell from it
+        yield "bottom-right alignment", {"align": "bottom_right", "q_offset": None}
+    for tile in (8, 16, 32, 64, 128, 256):
+        fixed = {"align": None, "q_offset": offset}
+        yield "partial tile of keys lost", fixed | {"kv_len": o.get("kv_len", sk) // tile * tile}
+        yield "partial tile of queries lost", fixed | {"q_len": sq // tile * tile}
+
+    scale = o.get("scale", dim**-0.5)
+    if "sinks" in o:
+        sinks = torch.as_tensor(o["sinks"]).double()
+        yield "sinks dropped", {"sinks": None}
+        yield "sinks scaled like scores", {"sinks": sinks * scale}
+        yield "sinks counted twice", {"sinks": sinks + torch.tensor(2.0).log()}
+    if o.get("softcap"):
+        yield "softcap before the scale", {"softcap": o["softcap"] * abs(scale)}
+    others = {
+        "1": 1,
+        "1 / D": 1 / dim,
+        "twice applied": scale**2,
+        "times log2(e)": scale * 1.442695,
+        "times ln 2": scale * 0.693147,
+    }
+    for name, other in others.items():
+        yield f"other scale ({name})", {"scale": other}
+
+
+def readings(options: Options, q: Tensor, k: Tensor) -> Iterator[Reading]:
+    """Of a call whose options have bounds. Where several fit, the earlier is the likelier."""
+    for kind, change in _changes(options, q.shape[-3], k.shape[-3], q.shape[-1]):
+        yield Reading(kind, {name: x for name, x in (options | change).items() if x is not None})
+    if 1 < k.shape[-2] < q.shape[-2]:
+        yield Reading("wrong KV head (h mod Hk)", options, interleaves_heads=True)

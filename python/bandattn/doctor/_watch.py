@@ -1,0 +1,158 @@
+"""Checking a function's real calls against what the model should do."""
+
+import warnings
+from collections.abc import Callable
+from functools import update_wrapper
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .. import attention, ops  # noqa: F401
+from .._attention import check
+from ..compat import aiter, flash_attn, gpt_oss, sdpa
+from ..ops._schema import NAMES
+from ._case import Options, UsageError, with_bounds
+from ._explain import Explanation, explain_tensors, overridden
+from ._files import save
+from ._kernel import style_of
+
+_FRONT_ENDS: dict[tuple[str, str], Callable[..., Any]] = {
+    ("bandattn", "plain"): attention,
+    ("flash-attn", "plain"): flash_attn.flash_attn_func,
+    ("flash-attn", "varlen"): flash_attn.flash_attn_varlen_func,
+    ("flash-attn", "kvcache"): flash_attn.flash_attn_with_kvcache,
+    ("aiter", "plain"): aiter.flash_attn_func,
+    ("aiter", "varlen"): aiter.flash_attn_varlen_func,
+    ("aiter", "unified"): aiter.unified_attention,
+    ("gpt-oss", "plain"): gpt_oss.attention,
+    ("sdpa", "plain"): sdpa.scaled_dot_product_attention,
+}
+
+
+class WrongAttentionWarning(UserWarning):
+    pass
+
+
+class _Translated(Exception):
+    pass
+
+
+class _Translate(TorchDispatchMode):
+    """Stops a front end at its call of `attention`, and so learns what its arguments mean."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.bandattn.attention.default:
+            raise _Translated(dict(zip(NAMES, args, strict=False)))
+        return func(*args, **(kwargs or {}))
+
+
+def _on_host(x: Any) -> Any:
+    return x.detach().cpu() if isinstance(x, Tensor) else x
+
+
+def _kind_of(argument: Any) -> object:
+    """Sizes and integers count as one kind within a power of two."""
+    if isinstance(argument, Tensor):
+        return tuple(n.bit_length() for n in argument.shape)
+    return argument.bit_length() if isinstance(argument, int) else repr(argument)
+
+
+class Watched:
+    """The function, with its counts of `calls` and of those `checked`, and its `faults`: for each,
+    the explanation and the dump."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        convention: str,
+        expect: Options,
+        every: int,
+        folder: Path,
+    ) -> None:
+        update_wrapper(self, function)
+        style = style_of(function, convention)
+        if (convention, style) not in _FRONT_ENDS:
+            raise UsageError(f"watch does not take {convention} functions of this kind")
+        self._function, self._front_end = function, _FRONT_ENDS[convention, style]
+        self._heads_first, self._expect, self._every, self._folder = (
+            convention == "sdpa",
+            expect,
+            every,
+            folder,
+        )
+        self._kinds_of_call: set[object] = set()
+        self.calls = self.checked = 0
+        self.faults: list[tuple[Explanation, Path]] = []
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        result = self._function(*arguments, **keywords)
+        given = [*arguments, *keywords.values()]
+        # Decode and prefill go wrong apart, and so do short and long caches and a model's layers.
+        kind = tuple(map(_kind_of, given))
+        if self.calls % self._every == 0 or kind not in self._kinds_of_call:
+            self._kinds_of_call.add(kind)
+            self._check(arguments, keywords, result[0] if isinstance(result, tuple) else result)
+        self.calls += 1
+        return result
+
+    @torch.no_grad()
+    def _check(self, arguments: Any, keywords: dict[str, Any], result: Tensor) -> None:
+        try:
+            with _Translate():  # type: ignore[no-untyped-call]
+                self._front_end(
+                    *map(_on_host, arguments), **{name: _on_host(x) for name, x in keywords.items()}
+                )
+            return  # it went by the definition, in float64
+        except _Translated as stop:
+            options = with_bounds(stop.args[0])
+        q, k, v = (options.pop(name) for name in "qkv")
+        if options.get("dropout"):
+            return  # the draw is the kernel's own
+        options = {
+            name: x
+            for name, x in options.items()
+            if name not in ("compute", "out_dtype", "dropout")
+            and (isinstance(x, Tensor) or x != 0 or name in ("left", "right", "scale"))
+        }
+        options = overridden(options, {name: _on_host(x) for name, x in self._expect.items()})
+        check(q, k, v, **options)
+        out = _on_host(
+            result.transpose(-3, -2) if self._heads_first and result.ndim > 2 else result
+        ).reshape(*q.shape[:-1], -1)
+        found = explain_tensors(q, k, v, out, options)
+        self.checked += 1
+        if found.verdict == "rounding" or any(
+            found.kinds == known.kinds for known, _ in self.faults
+        ):
+            return
+        path = self._folder / f"call-{self.calls}-{uuid4().hex[:8]}.safetensors"
+        save(path, [q, k, v, out], options)
+        self.faults.append((found, path))
+        warnings.warn(f"{found} The call is in {path}.", WrongAttentionWarning, stacklevel=4)
+
+
+def watch(
+    function: Callable[..., Any],
+    convention: str,
+    *,
+    expect: Options | None = None,
+    every: int = 100,
+    folder: str | Path = "bandattn-dumps",
+) -> Watched:
+    """Wrap a function that a model calls. A wrong result warns, and is saved for `explain`.
+
+    Args:
+        function: It still gives every result.
+        convention: As for `check`, but not "onnx".
+        expect: Options of `attention` that say what the model should do. They replace what a call
+            itself asks for, which finds the caller's mistakes too.
+        every: One call in so many is checked, and the first of each size and set of arguments.
+        folder: Where the first call with each kind of fault is saved.
+    """
+    if every < 1:
+        raise UsageError(f"every is {every}: it must be at least 1")
+    return Watched(function, convention, expect or {}, every, Path(folder))
