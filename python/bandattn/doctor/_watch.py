@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from functools import update_wrapper
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 from uuid import uuid4
 
@@ -11,25 +12,25 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .. import attention, ops  # noqa: F401
+from .. import ops  # noqa: F401
 from .._attention import check
-from ..compat import aiter, flash_attn, gpt_oss, sdpa
 from ..ops._schema import NAMES
 from ._case import Options, UsageError, with_bounds
 from ._explain import Explanation, explain_tensors, overridden
 from ._files import save
 from ._kernel import style_of
 
-_FRONT_ENDS: dict[tuple[str, str], Callable[..., Any]] = {
-    ("bandattn", "plain"): attention,
-    ("flash-attn", "plain"): flash_attn.flash_attn_func,
-    ("flash-attn", "varlen"): flash_attn.flash_attn_varlen_func,
-    ("flash-attn", "kvcache"): flash_attn.flash_attn_with_kvcache,
-    ("aiter", "plain"): aiter.flash_attn_func,
-    ("aiter", "varlen"): aiter.flash_attn_varlen_func,
-    ("aiter", "unified"): aiter.unified_attention,
-    ("gpt-oss", "plain"): gpt_oss.attention,
-    ("sdpa", "plain"): sdpa.scaled_dot_product_attention,
+# By name, since importing them all takes seconds.
+_FRONT_ENDS = {
+    ("bandattn", "plain"): "bandattn:attention",
+    ("flash-attn", "plain"): "bandattn.compat.flash_attn:flash_attn_func",
+    ("flash-attn", "varlen"): "bandattn.compat.flash_attn:flash_attn_varlen_func",
+    ("flash-attn", "kvcache"): "bandattn.compat.flash_attn:flash_attn_with_kvcache",
+    ("aiter", "plain"): "bandattn.compat.aiter:flash_attn_func",
+    ("aiter", "varlen"): "bandattn.compat.aiter:flash_attn_varlen_func",
+    ("aiter", "unified"): "bandattn.compat.aiter:unified_attention",
+    ("gpt-oss", "plain"): "bandattn.compat.gpt_oss:attention",
+    ("sdpa", "plain"): "bandattn.compat.sdpa:scaled_dot_product_attention",
 }
 
 
@@ -77,7 +78,7 @@ class Watched:
         style = style_of(function, convention)
         if (convention, style) not in _FRONT_ENDS:
             raise UsageError(f"watch does not take {convention} functions of this kind")
-        self._function, self._front_end = function, _FRONT_ENDS[convention, style]
+        self._function, self._front_end = function, resolve_name(_FRONT_ENDS[convention, style])
         self._heads_first, self._expect, self._every, self._folder = (
             convention == "sdpa",
             expect,
