@@ -46,7 +46,8 @@ def judge(case: Case, seen: Observation) -> Symptom | None:
     out, rounding = torch.from_numpy(seen.out), rounding_of(DTYPES[seen.dtype])
     expected = visible_by_definition(case.sq, case.sk, case.options)
     actual, empty = _worst_head(seen.weights, expected), torch.from_numpy(~expected.any(1))
-    error = error_of(out, reference(q, k, v, **case.options))
+    wanted = reference(q, k, v, **case.options)
+    error = error_of(out, wanted)
 
     if error > rounding or (actual != expected).any():
         kinds = [
@@ -55,9 +56,7 @@ def judge(case: Case, seen: Observation) -> Symptom | None:
             if (visible_by_definition(case.sq, case.sk, reading.options) == actual).all()
             and error_of(out.nan_to_num(), reading.output(q, k, v)) <= rounding
         ]
-        others_right = (
-            error_of(out[:, ~empty], reference(q, k, v, **case.options)[:, ~empty]) <= rounding
-        )
+        others_right = error_of(out[:, ~empty], wanted[:, ~empty]) <= rounding
         if others_right and (actual == expected)[~empty.numpy()].all():
             gives = "NaN" if out[:, empty].isnan().any() else "something other than 0"
             sentence = (
