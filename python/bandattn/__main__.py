@@ -1,6 +1,7 @@
 """Find out what an attention kernel really computes."""
 
 import argparse
+import multiprocessing.forkserver
 import platform
 import re
 import sys
@@ -67,6 +68,13 @@ def _info() -> int:
     return 0
 
 
+def _import_beside_us() -> None:
+    """Importing torch takes most of a check's time, and the kernel's process needs it too."""
+    multiprocessing.set_start_method("forkserver", force=True)
+    multiprocessing.set_forkserver_preload(["bandattn.doctor"])
+    multiprocessing.forkserver.ensure_running()
+
+
 def _complain(message: object) -> int:
     print(f"bandattn: {message}", file=sys.stderr)
     return 2
@@ -84,6 +92,8 @@ def main(arguments: list[str] | None = None) -> int:
         return _complain(error)
     if given.command == "info":
         return _info()
+    if given.command == "check":
+        _import_beside_us()
     try:
         from .doctor import UsageError, _commands
     except ModuleNotFoundError as error:

@@ -15,7 +15,8 @@ import planted
 from bandattn.__main__ import main
 from bandattn.doctor import UsageError, probe
 from bandattn.doctor._case import visible_by_definition
-from bandattn.doctor._spelling import NAMES, read, spell
+from bandattn.doctor._meaning import read
+from bandattn.doctor._spelling import NAMES, spell
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "f16"])

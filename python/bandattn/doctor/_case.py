@@ -35,6 +35,10 @@ class Case:
     def __str__(self) -> str:
         return f"{counted(self.sq, 'query', 'queries')} and {counted(self.sk, 'key', 'keys')}"
 
+    @property
+    def kv_len(self) -> int:
+        return int(self.options.get("kv_len", self.sk))
+
     def random_inputs(self) -> list[Tensor]:
         """On a grid that every float type holds exactly."""
         generator = torch.Generator().manual_seed(0)
@@ -63,9 +67,8 @@ def visible_by_definition(sq: int, sk: int, options: Options, strict: bool = Fal
     """A mask among the options has one bool for each key. `strict` refuses all but the band."""
     band = {name: x for name, x in options.items() if strict or name in BandOptions.__annotations__}
     ranges, j = key_ranges(sq, sk, batch=1, **band), np.arange(sk) + (options.get("kv_origin") or 0)
-    seen: Visible = (j >= ranges.lo.T) & (j < ranges.hi.T) | (j >= ranges.sink_lo.T) & (
-        j < ranges.sink_hi.T
-    )
+    seen: Visible = (j >= ranges.lo.T) & (j < ranges.hi.T)
+    seen |= (j >= ranges.sink_lo.T) & (j < ranges.sink_hi.T)
     seen &= np.asarray(options.get("mask", True), bool)
     return seen
 

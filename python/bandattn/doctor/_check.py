@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -58,30 +58,17 @@ def _findings(
 ) -> Iterator[Finding]:
     """One call often fits several faults, so the one that explains most calls is named first."""
     while symptoms:
-        votes = Counter(
-            kind for s in symptoms if not s.unexplained for kind in dict.fromkeys(s.kinds)
-        )
-        kind = votes.most_common(1)[0][0] if votes else symptoms[0].kinds[0]
-        own, symptoms = (
-            [s for s in symptoms if kind in s.kinds],
-            [s for s in symptoms if kind not in s.kinds],
-        )
-        if (
-            all(s.case.sq == 1 for s in own)
-            and len(own) > 1
-            and any(case.sq > 1 for case in accepted)
-        ):
+        explained = (set(s.kinds) for s in symptoms if not s.unexplained)
+        votes = Counter(kind for kinds in explained for kind in kinds)
+        kind = max((kind for s in symptoms for kind in s.kinds), key=votes.__getitem__)
+        own = [s for s in symptoms if kind in s.kinds]
+        symptoms = [s for s in symptoms if kind not in s.kinds]
+        only_decode = len(own) > 1 and all(s.case.sq == 1 for s in own)
+        if only_decode and any(case.sq > 1 for case in accepted):
             kind += " with a single query"
         first = own[0]
-        yield Finding(
-            kind,
-            first.sentence,
-            first.case,
-            first.call,
-            len(own),
-            first.masks,
-            _reproduction(target, report, first.case),
-        )
+        lines = _reproduction(target, report, first.case)
+        yield Finding(kind, first.sentence, first.case, first.call, len(own), first.masks, lines)
 
 
 def check(
@@ -111,9 +98,8 @@ def check(
     with ExitStack() as stack:
         look: Callable[[Case], Observation | None]
         if isinstance(target, str):
-            look = stack.enter_context(
-                closing(Isolated(target, convention, dtype, device, timeout))
-            )
+            look = Isolated(target, convention, dtype, device, timeout)
+            stack.callback(look.close)
         else:
             look = partial(observe, settle(target, convention, dtype, device))
         for case in sweep() if cases is None else cases:
@@ -124,11 +110,8 @@ def check(
                 continue
             report.calls += 1
             if seen.failure:
-                symptoms.append(
-                    Symptom(
-                        case, str(case.options), [seen.failure[0]], f"with {case} {seen.failure[1]}"
-                    )
-                )
+                kind, cause = seen.failure
+                symptoms.append(Symptom(case, str(case.options), [kind], f"with {case} {cause}"))
                 if (losses := losses + 1) == _MOST_LOSSES:
                     report.complete = False
                     break

@@ -2,16 +2,18 @@
 
 import ast
 from argparse import Namespace
+from collections.abc import Iterator
 from typing import Any
 
 from rich.console import Console
 from rich.progress import track
 
-from ._case import UsageError, visible_by_definition, with_bounds
+from ._case import Options, UsageError, visible_by_definition, with_bounds
 from ._check import check as check_kernel
 from ._drawing import keys_in_words, lines_of, save_picture
 from ._explain import explain as explain_file
-from ._spelling import NAMES, as_text, read, spell
+from ._meaning import read
+from ._spelling import NAMES, as_text, spell
 from ._sweep import sweep
 
 _LARGEST_MASK, _LARGEST_IN_TEXT = 1 << 26, 256
@@ -60,6 +62,20 @@ def explain(given: Namespace) -> int:
     return int(found.verdict != "rounding")
 
 
+def _spellings(options: Options, sq: int, sk: int) -> Iterator[str]:
+    options = with_bounds(options | {"sink_tokens": options.get("sink_tokens") or None})
+    length = options.get("kv_len", options.get("kv_origin", 0) + sk)
+    at_end = options.pop("align", None) == "bottom_right"
+    if options.keys() & {"left", "right", "chunk"}:
+        options.setdefault("q_offset", length - options.get("q_len", sq) if at_end else 0)
+    for name in NAMES:
+        if (spelled := spell(name, options, sq, sk)) is None:
+            yield f"{name:10}  cannot say it without a dense mask"
+            continue
+        filled = f", over {length} keys" * ("kv_len" in options and name in ("flash-attn", "aiter"))
+        yield f"{name:10}  {as_text(spelled) or 'no arguments'}{filled}"
+
+
 def mask(given: Namespace) -> int:
     sq, sk, convention = given.sq, given.sk, given.convention
     if min(sq, sk) < 1 or sq * sk > _LARGEST_MASK:
@@ -77,25 +93,5 @@ def mask(given: Namespace) -> int:
     if max(sq, sk) <= _LARGEST_IN_TEXT:
         print(*lines_of(visible), sep="\n")
     print(f"the last query sees {keys_in_words(visible[-1])}\n")
-
-    options = {
-        name: x for name, x in with_bounds(options).items() if x != 0 or name != "sink_tokens"
-    }
-    length = options.get("kv_len", options.get("kv_origin", 0) + sk)
-    offset = (
-        length - options.get("q_len", sq) if options.pop("align", None) == "bottom_right" else 0
-    )
-    if options.keys() & {"left", "right", "chunk"}:
-        options.setdefault("q_offset", offset)
-    for name in NAMES:
-        spelled = spell(name, options, sq, sk)
-        text = (
-            "cannot say it without a dense mask"
-            if spelled is None
-            else as_text(spelled) or "no arguments"
-        )
-        filled = f", over {length} keys" * (
-            "kv_len" in options and name in ("flash-attn", "aiter") and spelled is not None
-        )
-        print(f"{name:10}  {text}{filled}")
+    print(*_spellings(options, sq, sk), sep="\n")
     return 0

@@ -21,9 +21,8 @@ def _load(target: str) -> Any:
         raise UsageError(f"{target!r} must be module:function")
     sys.path.insert(0, os.getcwd())
     try:
-        function = reduce(
-            getattr, name.split("."), importlib.import_module(module.removesuffix(".py"))
-        )
+        loaded = importlib.import_module(module.removesuffix(".py"))
+        function = reduce(getattr, name.split("."), loaded)
     except Exception as error:
         raise UsageError(f"cannot load {target}: {first_line(error)}") from error
     if not callable(function):
@@ -54,7 +53,8 @@ class Isolated:
         self.child: Any = None
 
     def _start(self) -> None:
-        context = multiprocessing.get_context("spawn")
+        served = multiprocessing.get_start_method(allow_none=True) == "forkserver"
+        context: Any = multiprocessing.get_context("forkserver" if served else "spawn")
         self.pipe, theirs = context.Pipe()
         self.child = context.Process(target=_serve, args=(theirs, *self.arguments))
         self.child.start()

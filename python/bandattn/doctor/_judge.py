@@ -1,6 +1,8 @@
 """From one observation to its symptom, and the kinds of fault that would explain it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,7 +11,7 @@ from .. import reference
 from ._case import Case, Visible, error_of, rounding_of, visible_by_definition
 from ._drawing import keys_in_words, side_by_side
 from ._observe import DTYPES, Observation
-from ._readings import readings
+from ._readings import Reading, readings
 from ._reveal import Weights, seen_in
 
 
@@ -28,6 +30,12 @@ def _worst_head(weights: Weights, expected: Visible) -> Visible:
     return worst
 
 
+def _readings_that_see(case: Case, actual: Visible) -> Iterator[Reading]:
+    for reading in readings(case.options, *case.random_inputs()[:2]):
+        if (visible_by_definition(case.sq, case.sk, reading.options) == actual).all():
+            yield reading
+
+
 def _wrong_keys(case: Case, expected: Visible, actual: Visible, sees: str) -> tuple[str, str]:
     i = int(np.argwhere(expected != actual)[0, 0])
     who = "it" if case.sq == 1 else f"query {i}"
@@ -38,67 +46,49 @@ def _wrong_keys(case: Case, expected: Visible, actual: Visible, sees: str) -> tu
     return sentence, side_by_side(expected, actual)
 
 
-def judge(case: Case, seen: Observation) -> Symptom | None:
-    """For a call that gave a result."""
+def _forward(case: Case, seen: Observation, expected: Visible) -> Symptom | None:
     assert seen.out is not None
     assert seen.weights is not None
-    q, k, v = case.random_inputs()
-    out, rounding = torch.from_numpy(seen.out), rounding_of(DTYPES[seen.dtype])
+    inputs, out = case.random_inputs(), torch.from_numpy(seen.out)
+    wanted, rounding = reference(*inputs, **case.options), rounding_of(DTYPES[seen.dtype])
+    actual, error = _worst_head(seen.weights, expected), error_of(out, wanted)
+    if error <= rounding and (actual == expected).all():
+        return None
+    kinds = [
+        reading.kind
+        for reading in _readings_that_see(case, actual)
+        if error_of(out.nan_to_num(), reading.output(*inputs)) <= rounding
+    ]
+    symptom, used = partial(Symptom, case, seen.call), expected.any(1)
+    if (actual == expected)[used].all() and error_of(out[:, used], wanted[:, used]) <= rounding:
+        nan = bool(out[:, ~used].isnan().any())
+        gives = "NaN" if nan else "something other than 0"
+        sentence = f"with {case} query {used.argmin()} should see no key, and gives {gives}"
+        kinds = [*([] if nan else kinds), "empty row is not 0"]
+        return symptom(kinds, sentence, side_by_side(expected, actual))
+    if (actual != expected).any():
+        words = _wrong_keys(case, expected, actual, "sees")
+        return symptom(kinds or ["wrong keys"], *words, unexplained=not kinds)
+    sentence = f"with {case} it sees the right keys, but its output is off by {error:.0%}"
+    return symptom(kinds or ["wrong values"], sentence, unexplained=not kinds)
+
+
+def _leak(case: Case, seen: Observation) -> Symptom | None:
+    sentence = f"with {case} NaN in the slots from {case.kv_len} on reaches the output"
+    return Symptom(case, seen.call, ["unused slots leak"], sentence) if seen.leaks else None
+
+
+def _backward(case: Case, seen: Observation, expected: Visible) -> Symptom | None:
+    actual = expected if seen.backward is None else _worst_head(seen.backward, expected)
+    if (actual == expected).all():
+        return None
+    kinds = [reading.kind for reading in _readings_that_see(case, actual)]
+    named = [f"backward mask: {kind}" for kind in kinds or ["wrong keys"]]
+    words = _wrong_keys(case, expected, actual, "sends its gradient to")
+    return Symptom(case, seen.call, named, *words, unexplained=not kinds)
+
+
+def judge(case: Case, seen: Observation) -> Symptom | None:
+    """For a call that gave a result."""
     expected = visible_by_definition(case.sq, case.sk, case.options)
-    actual, empty = _worst_head(seen.weights, expected), torch.from_numpy(~expected.any(1))
-    wanted = reference(q, k, v, **case.options)
-    error = error_of(out, wanted)
-
-    if error > rounding or (actual != expected).any():
-        kinds = [
-            reading.kind
-            for reading in readings(case.options, q, k)
-            if (visible_by_definition(case.sq, case.sk, reading.options) == actual).all()
-            and error_of(out.nan_to_num(), reading.output(q, k, v)) <= rounding
-        ]
-        others_right = error_of(out[:, ~empty], wanted[:, ~empty]) <= rounding
-        if others_right and (actual == expected)[~empty.numpy()].all():
-            gives = "NaN" if out[:, empty].isnan().any() else "something other than 0"
-            sentence = (
-                f"with {case} query {np.argmax(empty.numpy())} should see no key, and gives {gives}"
-            )
-            return Symptom(
-                case,
-                seen.call,
-                [*kinds * (gives != "NaN"), "empty row is not 0"],
-                sentence,
-                side_by_side(expected, actual),
-            )
-        if (actual != expected).any():
-            return Symptom(
-                case,
-                seen.call,
-                kinds or ["wrong keys"],
-                *_wrong_keys(case, expected, actual, "sees"),
-                not kinds,
-            )
-        sentence = f"with {case} it sees the right keys, but its output is off by {error:.0%}"
-        return Symptom(case, seen.call, kinds or ["wrong values"], sentence, "", not kinds)
-
-    if seen.leaks:
-        sentence = (
-            f"with {case} NaN in the slots from {case.options['kv_len']} on reaches the output"
-        )
-        return Symptom(case, seen.call, ["unused slots leak"], sentence)
-    if (
-        seen.backward is not None
-        and ((actual := _worst_head(seen.backward, expected)) != expected).any()
-    ):
-        kinds = [
-            f"backward mask: {reading.kind}"
-            for reading in readings(case.options, q, k)
-            if (visible_by_definition(case.sq, case.sk, reading.options) == actual).all()
-        ]
-        return Symptom(
-            case,
-            seen.call,
-            kinds or ["backward mask: wrong keys"],
-            *_wrong_keys(case, expected, actual, "sends its gradient to"),
-            not kinds,
-        )
-    return None
+    return _forward(case, seen, expected) or _leak(case, seen) or _backward(case, seen, expected)

@@ -65,9 +65,8 @@ def _score_steps(
 
     bias, steps = difference(0), []
     for x in (2.0**n for n in range(-6, 15)):
-        if (
-            not abs(step := difference(x) - bias) < 9
-        ):  # further on, f16 would lose the lesser weight
+        step = difference(x) - bias
+        if not abs(step) < 9:  # further on, f16 would lose the lesser weight
             break
         steps.append((x, step))
     return steps if any(abs(step) > 20 * noise for _, step in steps) else []
