@@ -59,11 +59,12 @@ def _forward(case: Case, seen: Observation, expected: Visible) -> Symptom | None
         for reading in _readings_that_see(case, actual)
         if error_of(out.nan_to_num(), reading.output(*inputs)) <= rounding
     ]
-    symptom, used = partial(Symptom, case, seen.call), expected.any(1)
-    if (actual == expected)[used].all() and error_of(out[:, used], wanted[:, used]) <= rounding:
+    symptom, used = partial(Symptom, case, seen.call), torch.from_numpy(expected).any(1)
+    same_keys = (actual == expected)[used.numpy()].all()
+    if same_keys and error_of(out[:, used], wanted[:, used]) <= rounding:
         nan = bool(out[:, ~used].isnan().any())
         gives = "NaN" if nan else "something other than 0"
-        sentence = f"with {case} query {used.argmin()} should see no key, and gives {gives}"
+        sentence = f"with {case} query {used.tolist().index(False)} should see no key, and gives {gives}"
         kinds = [*([] if nan else kinds), "empty row is not 0"]
         return symptom(kinds, sentence, side_by_side(expected, actual))
     if (actual != expected).any():
