@@ -12,8 +12,8 @@ ONNXRUNTIME := $(CURDIR)/build/onnxruntime
 export CMAKE_PREFIX_PATH := $(if $(CMAKE_PREFIX_PATH),$(CMAKE_PREFIX_PATH):)$(ONNXRUNTIME)
 
 MAKEFLAGS += --no-print-directory
-.PHONY: run build onnxruntime-headers python test test-c test-python test-package test-arm test-cuda gpu-check \
-	sanitize lint lint-cuda format bench clean
+.PHONY: run build onnxruntime-headers python test test-c test-python test-package test-arm test-cuda \
+	test-hip gpu-check sanitize lint lint-cuda lint-hip format bench clean
 
 run: build/release/CMakeCache.txt
 	cmake --build build/release -j $(JOBS) --target example_layer
@@ -61,11 +61,10 @@ test-arm: build-aarch64
 		QEMU_CPU=$$cpu BANDATTN_TEST_SCALE=0.15 OMP_WAIT_POLICY=passive \
 		ctest --test-dir build/aarch64 -j $(JOBS) --output-on-failure -E example_layer || exit; done
 
-# On the emulator, and on the GPU if there is one.
-test-cuda: build-cuda .venv/ready
-	ctest --test-dir build/cuda -j $(JOBS) --output-on-failure -L 'emulator|cuda'
-	build/cuda/tests/c/test_cases >/dev/null
-	$(BIN)/pytest -q tests/gpu/test_machine_code.py
+# On the emulator, and on the GPU if there is one. The CPU's kernels must run in these builds too.
+test-cuda test-hip: test-%: build-% .venv/ready
+	ctest --test-dir build/$* -j $(JOBS) --output-on-failure -R '_(emulator|gpu)$$|^cases$$'
+	$(BIN)/pytest -q tests/gpu/test_$*_build.py tests/gpu/test_binding.py -k $*
 
 gpu-check:
 	PYTHON=$(PYTHON) tests/gpu/check
@@ -88,10 +87,10 @@ lint: build/release/CMakeCache.txt build/aarch64/CMakeCache.txt python
 # conditions on template constants on purpose, and in C++ clang-tidy 14 takes -INFINITY for narrowing.
 GPU_CHECKS := -misc-non-private-member-*,-bugprone-implicit-widening-*,-bugprone-branch-clone
 GPU_CHECKS := $(GPU_CHECKS),-bugprone-narrowing-conversions
-lint-cuda: build/cuda/CMakeCache.txt
+lint-cuda lint-hip: lint-%: build/%/CMakeCache.txt
 	$(PYTHON) -c 'import json, sys; json.dump([c for c in json.load(sys.stdin) if "nvcc" not in c["command"]], sys.stdout)' \
-		<build/cuda/compile_commands.json >build/cuda/tests/compile_commands.json
-	run-clang-tidy -quiet -j $(JOBS) -checks='$(GPU_CHECKS)' -p build/cuda/tests /gpu/ \
+		<build/$*/compile_commands.json >build/$*/tests/compile_commands.json
+	run-clang-tidy -quiet -j $(JOBS) -checks='$(GPU_CHECKS)' -p build/$*/tests /gpu/ \
 		>build/tidy.log 2>&1 || \
 		{ grep -A2 -E 'error|warning:' build/tidy.log; false; }
 

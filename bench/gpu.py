@@ -1,4 +1,4 @@
-"""Times the CUDA kernels against PyTorch's flash and cuDNN back ends, in bf16 at head size 128."""
+"""Times the GPU kernels against PyTorch's flash and, on CUDA, cuDNN back ends, in bf16."""
 
 import sys
 from collections.abc import Callable
@@ -14,7 +14,9 @@ import bandattn
 
 from .timing import Measure, Run, alternate, median_ratio
 
-PEERS = {"flash": SDPBackend.FLASH_ATTENTION, "cuDNN": SDPBackend.CUDNN_ATTENTION}
+PEERS = {"flash": SDPBackend.FLASH_ATTENTION}
+if not torch.version.hip:
+    PEERS["cuDNN"] = SDPBackend.CUDNN_ATTENTION
 HEADS, KV_HEADS, DIM, TOKENS, ROUNDS, CALLS = 32, 8, 128, 16384, 7, 5
 
 
@@ -71,8 +73,8 @@ def _contest(batch: int, sq: int, causal: bool, backward: bool = False) -> tuple
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("torch finds no GPU")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {TOKENS} keys\n")
-    print(f"| Work | ms | Rate | {' | '.join(PEERS)} |\n|---|--:|--:|--:|--:|")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {TOKENS} keys, D = {DIM}\n")
+    print(f"| Work | ms | Rate | {' | '.join(PEERS)} |\n|---|--:|--:|{'--:|' * len(PEERS)}")
     for name, causal, backward in (
         ("causal", True, False),
         ("full", False, False),

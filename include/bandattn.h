@@ -240,7 +240,7 @@ typedef void (*bandattn_parallel_for)(void *user, int32_t count, bandattn_task t
  * on the stream. With a workspace it neither allocates nor waits, so it can be captured in a graph.
  * Lengths, tables, slopes and sinks there are not checked: bad ones give a meaningless result, but
  * never touch memory outside a tensor. */
-enum { BANDATTN_CPU = 0, BANDATTN_CUDA = 1 };
+enum { BANDATTN_CPU = 0, BANDATTN_CUDA = 1, BANDATTN_HIP = 2 };
 
 typedef struct bandattn_options {
     uint32_t struct_size;
@@ -252,7 +252,7 @@ typedef struct bandattn_options {
     void *user;                         /* passed to parallel_for */
     int32_t device; /* one of those above; the threads and `max_isa` are for the CPU */
     int32_t device_index;
-    void *stream; /* a cudaStream_t; NULL is the default stream */
+    void *stream; /* a cudaStream_t or hipStream_t; NULL is the default stream */
 } bandattn_options;
 
 #define BANDATTN_OPTIONS_INIT BANDATTN_INIT(bandattn_options)
@@ -278,7 +278,7 @@ typedef struct bandattn_info {
     const char *isa_name;  /* as BANDATTN_ISA spells it */
     const char *threading; /* "openmp", "pthreads" or "host" */
     const char *version;   /* the library's BANDATTN_VERSION */
-    int64_t cuda;          /* nonzero: the library was built with the CUDA back end */
+    int64_t gpu;           /* the back end built in: BANDATTN_CUDA, BANDATTN_HIP, or 0 for none */
 } bandattn_info;
 
 #define BANDATTN_INFO_INIT BANDATTN_INIT(bandattn_info)

@@ -14,7 +14,7 @@ def placed(name: str, arguments: dict[str, Any], first: Any) -> dict[str, Any]:
     """A call runs where its first tensor lies. The definition runs only on the CPU."""
     if not getattr(first, "is_cuda", False) or name.startswith("reference"):
         return arguments
-    from ._cuda import on_device
+    from ._gpu import on_device
 
     return on_device(name, arguments, first)
 

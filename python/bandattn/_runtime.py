@@ -13,8 +13,8 @@ class Info:
     threading: str
     """Whose threads they are: "openmp", shared with PyTorch, or "pthreads"."""
     version: str
-    cuda: bool
-    """Whether the build has the CUDA back end."""
+    gpu: str | None
+    """The GPU back end in this build: "cuda", "hip" or None."""
 
 
 def info() -> Info:

@@ -24,7 +24,8 @@ static bool read_real(const char *name, PyObject *value, double *result) {
 
 static bool read_tensor(const field *f, PyObject *value, bandattn_tensor *tensor, loans *held) {
     held->each[held->count] = (loan){0};
-    return borrow(f->name, value, f->kind == OUTPUT, held->gpu, tensor, &held->each[held->count++]);
+    return borrow(f->name, value, f->kind == OUTPUT, held->device, tensor,
+                  &held->each[held->count++]);
 }
 
 static bool read_field(const field *f, PyObject *value, void *member, loans *held) {
@@ -54,13 +55,14 @@ static bool read_field(const field *f, PyObject *value, void *member, loans *hel
     }
 }
 
-bool read_device(PyObject *dict, bandattn_options *options, int *gpu) {
-    PyObject *device = PyDict_GetItemString(dict, "device");
+bool read_device(PyObject *dict, bandattn_options *options, DLDevice *device) {
+    PyObject *given = PyDict_GetItemString(dict, "device");
+    int kind = BANDATTN_CPU, index = 0;
     Py_ssize_t stream = 0;
-    *gpu = -1;
-    if (device && !PyArg_Parse(device, "(in)", gpu, &stream)) return false;
-    *options = (bandattn_options){sizeof *options, .device = device ? BANDATTN_CUDA : BANDATTN_CPU,
-                                  .device_index = *gpu, .stream = (void *)stream};
+    if (given && !PyArg_Parse(given, "(iin)", &kind, &index, &stream)) return false;
+    *options = (bandattn_options){sizeof *options, .device = kind, .device_index = index,
+                                  .stream = (void *)stream};
+    *device = (DLDevice){!kind ? kDLCPU : kind == BANDATTN_HIP ? kDLROCM : kDLCUDA, index};
     return true;
 }
 
@@ -72,7 +74,7 @@ bool read_arguments(PyObject *dict, const field *fields, void *into, loans *held
         const field *f = fields;
         while (f->name && (f->name[0] != name[0] || strcmp(f->name, name) != 0))
             f++;
-        if (!f->name && held->gpu >= 0 && !strcmp(name, "device")) continue;
+        if (!f->name && held->device.device_type != kDLCPU && !strcmp(name, "device")) continue;
         if (!f->name) {
             PyErr_Format(PyExc_TypeError, "got an unexpected keyword argument '%s'", name);
             return false;

@@ -26,13 +26,13 @@ typedef struct field {
 enum { MAX_LOANS = 32 };
 
 typedef struct loans {
-    int gpu; /* as for `borrow` */
+    DLDevice device; /* where the arrays must lie */
     int count;
     loan each[MAX_LOANS];
 } loans;
 
-/* The dict's "device", if it has one, is a CUDA device's index and a stream's address. */
-bool read_device(PyObject *dict, bandattn_options *options, int *gpu);
+/* The dict's "device", if it has one, is a GPU's kind, its index and a stream's address. */
+bool read_device(PyObject *dict, bandattn_options *options, DLDevice *device);
 
 /* Returns false with an exception set. Either way, the caller ends with finish_call. */
 bool read_arguments(PyObject *dict, const field *fields, void *into, loans *held);

@@ -19,7 +19,7 @@ static PyObject *run(PyObject *dict, const field *fields, void *call,
     bandattn_context *context = NULL;
     bandattn_error error;
     bandattn_status status = BANDATTN_OK;
-    if (!read_device(dict, &options, &held.gpu)) return NULL;
+    if (!read_device(dict, &options, &held.device)) return NULL;
     if (options.device) status = bandattn_context_create(&options, &context, &error);
     if (!status && read_arguments(dict, fields, call, &held)) {
         PyThreadState *state = PyEval_SaveThread();
@@ -160,14 +160,14 @@ static PyObject *merge(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "O!O!", &PyTuple_Type, &parts, &PyDict_Type, &dict))
         return NULL;
     bandattn_options options;
-    int gpu;
-    if (!read_device(dict, &options, &gpu)) return NULL;
+    DLDevice device;
+    if (!read_device(dict, &options, &device)) return NULL;
     const Py_ssize_t count = PyTuple_Size(parts) / 2;
     bandattn_tensor *tensors = PyMem_Calloc((size_t)count, 2 * sizeof *tensors);
     loan *held = PyMem_Calloc((size_t)count, 2 * sizeof *held);
     bool lent = (tensors && held) || PyErr_NoMemory();
     for (Py_ssize_t n = 0; lent && n < 2 * count; n++)
-        lent = borrow(n < count ? "outs" : "lses", PyTuple_GetItem(parts, n), false, gpu,
+        lent = borrow(n < count ? "outs" : "lses", PyTuple_GetItem(parts, n), false, device,
                       &tensors[n], &held[n]);
 
     PyObject *result = NULL;
@@ -212,8 +212,10 @@ static PyObject *info(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments
     bandattn_error error;
     const bandattn_status status = bandattn_get_info(NULL, &own, &error);
     if (status != BANDATTN_OK) return finish_call(NULL, status, &error);
-    return Py_BuildValue("sissN", own.isa_name, own.num_threads, own.threading, own.version,
-                         PyBool_FromLong(own.cuda));
+    return Py_BuildValue("sissz", own.isa_name, own.num_threads, own.threading, own.version,
+                         own.gpu == BANDATTN_HIP ? "hip"
+                         : own.gpu               ? "cuda"
+                                                 : NULL);
 }
 
 PyMODINIT_FUNC PyInit__core(void);

@@ -62,8 +62,8 @@ static bool refuse_dtype(const char *name, PyObject *array) {
     return false;
 }
 
-bool borrow(const char *name, PyObject *array, bool writes, int gpu, bandattn_tensor *tensor,
-            loan *held) {
+bool borrow(const char *name, PyObject *array, bool writes, DLDevice device,
+            bandattn_tensor *tensor, loan *held) {
     const bool bf16 = PyTuple_Check(array);
     if (bf16 && !(array = PyTuple_GetItem(array, 0))) return false;
     const DLManagedTensorVersioned *managed = export_array(array, held);
@@ -72,13 +72,15 @@ bool borrow(const char *name, PyObject *array, bool writes, int gpu, bandattn_te
     const DLTensor *t = &managed->dl_tensor;
     const int32_t dtype = bf16 ? BANDATTN_BF16 : dtype_of(t->dtype);
     if (!dtype) return refuse_dtype(name, array);
-    if (gpu < 0 && t->device.device_type != kDLCPU && t->device.device_type != kDLCUDAHost) {
+    const DLDeviceType own = t->device.device_type;
+    const bool on_cpu = device.device_type == kDLCPU;
+    if (on_cpu && own != kDLCPU && own != kDLCUDAHost && own != kDLROCMHost) {
         PyErr_Format(PyExc_ValueError, "%s is not in CPU memory: this call runs on the CPU", name);
         return false;
     }
-    if (gpu >= 0 && (t->device.device_type != kDLCUDA || t->device.device_id != gpu)) {
-        PyErr_Format(PyExc_ValueError, "%s is not in the memory of cuda:%d, where this call runs",
-                     name, gpu);
+    if (!on_cpu && (own != device.device_type || t->device.device_id != device.device_id)) {
+        PyErr_Format(PyExc_ValueError, "%s is not in the memory of GPU %d, where this call runs",
+                     name, device.device_id);
         return false;
     }
     if (writes &&

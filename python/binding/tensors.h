@@ -14,11 +14,10 @@ typedef struct loan {
     DLManagedTensorVersioned *managed;
 } loan;
 
-/* `array` has DLPack, or is a tuple of one uint16 array that holds bf16. Returns false with an
- * exception set. Either way, the caller gives the loan back. */
-/* `gpu` is the CUDA device on which the array must lie, or -1 for the CPU. */
-bool borrow(const char *name, PyObject *array, bool writes, int gpu, bandattn_tensor *tensor,
-            loan *held);
+/* `array` has DLPack, or is a tuple of one uint16 array that holds bf16. It must lie on the device.
+ * Returns false with an exception set. Either way, the caller gives the loan back. */
+bool borrow(const char *name, PyObject *array, bool writes, DLDevice device,
+            bandattn_tensor *tensor, loan *held);
 
 void give_back(loan *held);
 

@@ -76,8 +76,14 @@ bandattn_status bandattn_context_create(const bandattn_options *options, bandatt
     BA_TRY(check_thread_count(o.num_threads, error));
     if (o.max_isa < 0 || o.max_isa >= ISA_COUNT)
         return BA_BAD_VALUE("max_isa is " I64 ": it must be a BANDATTN_ISA_ constant", o.max_isa);
-    if (o.device < BANDATTN_CPU || o.device > BANDATTN_CUDA)
-        return BA_BAD_VALUE("device is %d: it must be BANDATTN_CPU or BANDATTN_CUDA", o.device);
+    if (o.device < BANDATTN_CPU || o.device > BANDATTN_HIP)
+        return BA_BAD_VALUE("device is %d: it must be BANDATTN_CPU, BANDATTN_CUDA or BANDATTN_HIP",
+                            o.device);
+    if (o.device && o.device != ba_gpu_kind())
+        return BA_FAIL(
+            BANDATTN_UNSUPPORTED,
+            "device is %s, but this bandattn was built without it: build with -DBANDATTN_%s=ON",
+            ba_device_name(o.device), ba_device_name(o.device));
     if (!o.device && (o.device_index || o.stream))
         return BA_BAD_VALUE(
             "device_index or stream is set, but the device is the CPU: set `device`");
@@ -103,12 +109,12 @@ bandattn_status bandattn_get_info(const bandattn_context *context, bandattn_info
                                   bandattn_error *error) {
     size_t size;
     bandattn_context c;
-    BA_TRY(ba_check_struct_size("info", info, BA_SIZE_THROUGH(bandattn_info, cuda), &size, error));
+    BA_TRY(ba_check_struct_size("info", info, BA_SIZE_THROUGH(bandattn_info, gpu), &size, error));
     BA_TRY(ba_resolve_context(context, &c, error));
     const int isa = ba_usable_isa(c.max_isa, true);
     const bandattn_info own = {
-        info->struct_size, c.threads.count,  isa, isa_names[isa], ba_threading_name(&c.threads),
-        BANDATTN_VERSION,  ba_gpu_is_built()};
+        info->struct_size, c.threads.count, isa, isa_names[isa], ba_threading_name(&c.threads),
+        BANDATTN_VERSION,  ba_gpu_kind()};
     memcpy(info, &own, size < sizeof own ? size : sizeof own);
     return BANDATTN_OK;
 }

@@ -11,6 +11,8 @@
 
 #ifdef __CUDACC__
 #define BA_INLINE static __host__ __device__ __forceinline__
+#elif defined(__HIP__)
+#define BA_INLINE static inline __attribute__((host, device, always_inline))
 #else
 #define BA_INLINE static inline
 #endif

@@ -1,18 +1,12 @@
 /* A build without a GPU back end. No context for a GPU can be made, so no work is asked for. */
 #include "gpu/gpu.h"
 
-#include <stdio.h>
-
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 // NOLINTBEGIN(misc-unused-parameters)
 
-bool ba_gpu_is_built(void) { return false; }
+int32_t ba_gpu_kind(void) { return 0; }
 
 bandattn_status ba_gpu_check(const ba_device *device, bandattn_error *error) {
-    if (error)
-        (void)snprintf(error->message, sizeof error->message, "%s",
-                       "device is CUDA, but this bandattn was built without it: "
-                       "build with -DBANDATTN_CUDA=ON");
     return BANDATTN_UNSUPPORTED;
 }
 

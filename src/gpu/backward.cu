@@ -1,9 +1,8 @@
 /* Plans the backward pass's launches. */
-#include <runtime.h>
-
 #include "gpu/kernels/generic_backward.h"
 #include "gpu/kernels/key_gradients.h"
 #include "gpu/kernels/query_gradients.h"
+#include "gpu/queue.h"
 
 namespace ba {
 
@@ -18,8 +17,7 @@ template <int32_t T, int WIDTH> static void launch_width(queue &device, job j) {
                   sizeof(typename rows::memory), j);
     if (!wants_keys(j)) return;
     j.tiles = count_tiles(p, p.cache.slots, 1, keys::KEYS);
-    j.slices = WIDTH / keys::SLICE;
-    device.launch(key_gradients<T, WIDTH>, p.kv_heads * j.tiles * j.slices, THREADS,
+    device.launch(key_gradients<T, WIDTH>, p.kv_heads * j.tiles * keys::SLICES, THREADS,
                   sizeof(typename keys::memory), j);
 }
 

@@ -1,8 +1,7 @@
 /* Plans the forward pass's launches from sizes alone, since lengths may lie on the device. */
-#include <runtime.h>
-
 #include "gpu/kernels/forward.h"
 #include "gpu/kernels/generic_forward.h"
+#include "gpu/queue.h"
 
 namespace ba {
 
@@ -76,4 +75,4 @@ bandattn_status ba_gpu_check(const ba_device *device, bandattn_error *error) {
     return ba::queue(device, error).finish();
 }
 
-bool ba_gpu_is_built(void) { return true; }
+int32_t ba_gpu_kind(void) { return ba::DEVICE; }

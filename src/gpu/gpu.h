@@ -16,9 +16,14 @@ typedef struct ba_device {
     void *stream;
 } ba_device;
 
-bool ba_gpu_is_built(void);
+/* The one GPU back end of this build, or 0. */
+int32_t ba_gpu_kind(void);
 
-/* Requires that this build and this machine have the device. */
+static inline const char *ba_device_name(int32_t kind) {
+    return kind == BANDATTN_HIP ? "HIP" : "CUDA";
+}
+
+/* Requires that this machine has the device. */
 bandattn_status ba_gpu_check(const ba_device *device, bandattn_error *error);
 
 /* These read only the problem's sizes and `compute`. */

@@ -1,8 +1,8 @@
 /* Append, rotary and merge. A block takes one token, with all its heads. */
-#include <runtime.h>
 #include <stdio.h>
 
 #include "gpu/kernels/sequence.h"
+#include "gpu/queue.h"
 
 namespace ba {
 
@@ -77,15 +77,16 @@ static GPU_KERNEL(THREADS) void rotate(GPU_ARGUMENT(ba_rotary) p) {
     }
 }
 
-/* The parts' views travel as the kernel's argument, which may have 32 KiB. */
-constexpr int FEW_PARTS = 8, MAX_PARTS = 256;
+/* The parts' views travel as the kernel's argument, whose size the runtime limits. */
+constexpr int FEW_PARTS = 8, MAX_PARTS = ARGUMENT_BYTES > 4096 ? 256 : 32;
 
 template <int PARTS> struct merge_job {
     ba_merge p;
     ba_view outs[PARTS], lses[PARTS];
 };
 
-template <int PARTS> GPU_KERNEL(THREADS) void merge(GPU_ARGUMENT(merge_job<PARTS>) j) {
+template <int PARTS> GPU_KERNEL(THREADS) void merge(GPU_ARGUMENT(merge_job<PARTS>) argument) {
+    const merge_job<PARTS> &j = in_place(argument);
     const ba_merge &p = j.p;
     const int64_t b = block_index() / p.tokens, token = block_index() % p.tokens;
     for (int64_t head = warp_index(); head < p.heads; head += WARPS) {

@@ -44,8 +44,8 @@ if(bandattn_arm)
   add_vec_test(neon NEON bandattn_cpu)
 endif()
 
-# The CUDA build leaves the CPU's emulated kernels to the plain one.
-if(bandattn_x86 AND NOT BANDATTN_CUDA)
+# A GPU build leaves the CPU's emulated kernels to the plain one.
+if(bandattn_x86 AND NOT BANDATTN_CUDA AND NOT BANDATTN_HIP)
   bandattn_kernels(bandattn_soft_avx512 avx512 VEC AVX512 FLAGS -O1)
   bandattn_kernels(bandattn_soft_amx amx VEC AVX512 FLAGS -O1
                    SOURCES amx.c avx512_bf16.c backward_amx.c backward_avx512_bf16.c)
@@ -74,6 +74,6 @@ if(bandattn_x86 AND NOT BANDATTN_CUDA)
   endif()
 endif()
 
-if(BANDATTN_CUDA)
+if(BANDATTN_CUDA OR BANDATTN_HIP)
   add_subdirectory(../gpu gpu)
 endif()

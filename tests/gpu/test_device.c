@@ -97,6 +97,24 @@ static void a_token_without_a_slot_is_dropped(void) {
           "the cache was written");
 }
 
+/* Equal parts merge to the same output, and an LSE that is larger by the log of their count. */
+static void the_most_parts_of_a_merge(void) {
+    const int32_t most = test_gpu() == BANDATTN_HIP ? 32 : 256;
+    call part = RAMP(.sq = 1, .sk = 3), whole = with_new_outputs(&part);
+    attend(&part);
+    bandattn_tensor outs[257], lses[257];
+    for (int n = 0; n <= most; n++)
+        outs[n] = part.args.out, lses[n] = part.args.lse;
+    bandattn_merge_args a = {
+        sizeof a, most + 1, outs, lses, .out = whole.args.out, .lse = whole.args.lse};
+    CHECK(bandattn_merge(test_context, &a, NULL) == BANDATTN_UNSUPPORTED && untouched(&a.out),
+          "one too many");
+    a.count = most;
+    CHECK(!bandattn_merge(test_context, &a, NULL) && fabs(get(&a.out, 0) - 2) < 1e-5 &&
+              fabs(get(&a.lse, 0) - log(3.0 * most)) < 1e-5,
+          "%d parts", most);
+}
+
 static void what_the_host_knows_is_still_checked(void) {
     call c = RAMP(.sq = 2, .sk = 8);
     c.band.q_len.each = LIST(I32, 2);
@@ -108,16 +126,21 @@ static void what_the_host_knows_is_still_checked(void) {
 
     bandattn_context *context;
     bandattn_error error = {""};
-    const bandattn_options options = {sizeof options, .device = BANDATTN_CUDA, .device_index = 999};
+    const bandattn_options options = {sizeof options, .device = test_gpu(), .device_index = 999};
     CHECK(bandattn_context_create(&options, &context, &error) == BANDATTN_DEVICE_ERROR &&
               strstr(error.message, "device_index"),
+          "\"%s\"", error.message);
+    const bandattn_options other = {sizeof other,
+                                    .device = BANDATTN_CUDA + BANDATTN_HIP - test_gpu()};
+    CHECK(bandattn_context_create(&other, &context, &error) == BANDATTN_UNSUPPORTED &&
+              strstr(error.message, "built without it"),
           "\"%s\"", error.message);
 }
 
 /* Device 1 of the emulator has no tensor cores. On hardware it is another GPU, if there is one. */
 static void another_device(void) {
     bandattn_context *first = test_context;
-    const bandattn_options options = {sizeof options, .device = BANDATTN_CUDA, .device_index = 1};
+    const bandattn_options options = {sizeof options, .device = test_gpu(), .device_index = 1};
     if (bandattn_context_create(&options, &test_context, NULL)) return;
     call c = random_call((sizes){.sq = 20, .sk = 70, .heads = 2, .dtype = F16});
     bandattn_gradients d = all_gradients(&c);
@@ -132,6 +155,7 @@ int main(void) {
                           TEST(decode_beside_prefill),
                           TEST(bad_lengths_and_tables_stay_in_bounds),
                           TEST(a_token_without_a_slot_is_dropped),
+                          TEST(the_most_parts_of_a_merge),
                           TEST(what_the_host_knows_is_still_checked),
                           TEST(another_device)};
     return run_on_every_kernel(tests, COUNT(tests));

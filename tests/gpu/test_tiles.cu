@@ -1,8 +1,7 @@
 /* The tile layer's layouts: one warp computes (A B^T) C on numbers that every type holds exactly.
  */
-#include <runtime.h>
-
-#include "gpu/kernels/panels.h"
+#include "gpu/kernels/products.h"
+#include "gpu/queue.h"
 
 extern "C" {
 #include "support/check.h"
@@ -11,31 +10,43 @@ extern "C" {
 
 using namespace ba;
 
-constexpr int ROWS = 16, WIDTH = 64;
+constexpr int ROWS = 16, WIDTH = 128;
 
 struct products {
     ba_view operands[3];
     float *out, *row_sums;
 };
 
+struct memory {
+    chunk b[ROWS * WIDTH / 8], c[ROWS * WIDTH / 8];
+    resident<1, WIDTH>::memory a;
+};
+
 template <int32_t T> GPU_KERNEL(THREADS) void multiply_twice(GPU_ARGUMENT(products) p) {
-    const auto panel_of = [](int n) {
-        return panel<WIDTH>{shared_memory() + n * ROWS * WIDTH * 2};
+    memory &shared = *(memory *)shared_memory();
+    const auto from = [&](int n) { return source{p.operands[n], BY_COPY, 0, WIDTH}; };
+    const auto rows = [&](int n) {
+        return
+            [&p, n](int row) { return row < ROWS ? ba_at(&p.operands[n], 0, 0, row, 0) : nullptr; };
     };
-    for (int n = 0; n < 3; n++)
-        fill_panel<T, ROWS>(panel_of(n), {p.operands[n], BY_COPY, 0, WIDTH},
-                            [&](int row) { return ba_at(&p.operands[n], 0, 0, row, 0); });
-    wait_for_copies();
+    resident<1, WIDTH> a;
+    filling<T, ROWS, WIDTH> b({shared.b}), c({shared.c});
+    a.load<T>(shared.a, from(0), rows(0));
+    b.start(from(1), rows(1));
+    c.start(from(2), rows(2));
+    b.finish();
+    c.finish();
     barrier();
     if (warp_index()) return;
     sums first[1][1], second[1][WIDTH / 16] = {};
-    dot_panels<T>(first, panel_of(0), 0, panel_of(1), WIDTH);
-    add_weighted<T>(second, first, panel_of(2));
+    dot_rows<T>(first, a, b.to, WIDTH);
+    add_weighted<T>(second, first, c.to);
     UNROLL
     for (int slot = 0; slot < SLOTS; slot++) {
         float sum = 0;
-        for_row(second[0], slot,
-                [&](float x, int column) { sum += p.out[row_of(slot) * WIDTH + column] = x; });
+        for_row(second[0], slot, [&](float x, int n) {
+            sum += p.out[row_of(slot) * WIDTH + channel_of(n, place_in_row())] = x;
+        });
         p.row_sums[row_of(slot)] = row_sum(sum);
     }
 }
@@ -50,11 +61,11 @@ template <int32_t T> static void check_layouts() {
         x[n] = new_tensor(T, PLAIN, 2, shape);
         p.operands[n] = ba_view_of(&x[n], 4);
         for (int at = 0; at < ROWS * WIDTH; at++)
-            put(&x[n], at, (double)random_int(-2, 2));
+            put(&x[n], at, (double)random_int(-1, 1));
     }
-    const ba_device device = {BANDATTN_CUDA, 0, nullptr};
+    const ba_device device = {DEVICE, 0, nullptr};
     queue launches(&device, nullptr);
-    launches.launch(multiply_twice<T>, 1, THREADS, 3 * ROWS * WIDTH * 2, p);
+    launches.launch(multiply_twice<T>, 1, THREADS, sizeof(memory), p);
     CHECK(!launches.finish(), "the launch failed");
 
     for (int row = 0; row < ROWS; row++) {

@@ -1,4 +1,4 @@
-"""CUDA tensors through the Python API. It needs only torch: python tests/gpu/test_torch.py"""
+"""GPU tensors through the Python API. It needs only torch: python tests/gpu/test_torch.py"""
 
 import unittest
 from functools import partial
@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import bandattn
-from bandattn.compat import flash_attn, gpt_oss, sdpa
+from bandattn.compat import aiter, flash_attn, gpt_oss, sdpa
 
 BAND = {"window": 96, "sink_tokens": 2, "align": "bottom_right", "kv_len": [300, 211]}
 
@@ -28,9 +28,7 @@ def with_gradients(function, named):
     return [out.detach(), *torch.autograd.grad(out.square().sum(), list(leaves.values()))]
 
 
-@unittest.skipUnless(
-    torch.cuda.is_available() and bandattn.info().cuda, "needs a GPU and CUDA build"
-)
+@unittest.skipUnless(torch.cuda.is_available() and bandattn.info().gpu, "needs a GPU and its build")
 class OnTheGpu(unittest.TestCase):
     def assert_near(self, found, wanted, roundings):
         for x, exact in zip(found, wanted, strict=True):
@@ -82,6 +80,9 @@ class OnTheGpu(unittest.TestCase):
             return [
                 flash_attn.flash_attn_with_kvcache(
                     q, k.clone(), v.clone(), k[:, :7], v[:, :7], cos / 4, sin / 4, 137, causal=True
+                ),
+                aiter.flash_attn_func(
+                    q, k, v, causal=True, window_size=(95, 0, 2), sink_ptr=sinks.float()
                 ),
                 gpt_oss.attention(q.unflatten(2, (2, 4)), k, v, sinks, 0.1, 96, 211),
                 sdpa.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True),

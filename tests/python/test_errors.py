@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import bandattn
+from bandattn import _gpu
 from definition import ramp
 
 Q, K, V = ramp(2, 32, heads=2)
@@ -84,7 +85,20 @@ def test_unknown_options():
         bandattn.set_num_threads(-1)
 
 
-@pytest.mark.skipif(bandattn.info().cuda, reason="this build has CUDA")
-def test_a_build_without_cuda_says_so():
-    with pytest.raises(ValueError, match="BANDATTN_CUDA=ON"):
-        bandattn._core.attention({"device": (0, 0)})
+@pytest.mark.parametrize(("kind", "name"), [(1, "CUDA"), (2, "HIP")])
+def test_a_build_without_a_back_end_says_so(kind, name):
+    if bandattn.info().gpu == name.lower():
+        pytest.skip(f"this build has {name}")
+    with pytest.raises(ValueError, match=f"BANDATTN_{name}=ON"):
+        bandattn._core.attention({"device": (kind, 0, 0)})
+
+
+def test_two_hip_runtimes_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    kind = _gpu._kind.__wrapped__
+    mappings = []
+    for name in ("libamdhip64.so", "libamdhip64.so.6"):
+        assert kind() == 2
+        mappings.append(np.memmap(tmp_path / name, mode="w+", shape=1))
+    with pytest.raises(RuntimeError, match="import torch before bandattn"):
+        kind()

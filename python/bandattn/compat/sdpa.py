@@ -113,7 +113,7 @@ def route() -> Iterator[Calls]:
     and those that activation checkpointing repeats.
     """
     library = torch.library.Library("aten", "IMPL")
-    keys = ["AutogradCPU", "CPU", *["AutogradCUDA", "CUDA"] * info().cuda]
+    keys = ["AutogradCPU", "CPU", *["AutogradCUDA", "CUDA"] * bool(info().gpu)]
     for key in [] if _open else keys:
         library.impl("scaled_dot_product_attention", _dispatch, key)
     # nn.MultiheadAttention's fast path attends by itself.

@@ -64,7 +64,9 @@ def _forward(case: Case, seen: Observation, expected: Visible) -> Symptom | None
     if same_keys and error_of(out[:, used], wanted[:, used]) <= rounding:
         nan = bool(out[:, ~used].isnan().any())
         gives = "NaN" if nan else "something other than 0"
-        sentence = f"with {case} query {used.tolist().index(False)} should see no key, and gives {gives}"
+        sentence = (
+            f"with {case} query {used.tolist().index(False)} should see no key, and gives {gives}"
+        )
         kinds = [*([] if nan else kinds), "empty row is not 0"]
         return symptom(kinds, sentence, side_by_side(expected, actual))
     if (actual != expected).any():

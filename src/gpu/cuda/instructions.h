@@ -5,13 +5,9 @@
 
 #include <cuda_fp16.h>
 
-#include "core/dtype.h"
+#include "gpu/dialect.h"
 
-#define GPU_FN __device__ __forceinline__
-#define GPU_KERNEL(threads) __global__ __launch_bounds__(threads)
 #define GPU_ARGUMENT(type) const __grid_constant__ type
-#define UNROLL _Pragma("unroll")
-#define ROLLED _Pragma("unroll 1")
 
 #if __CUDA_ARCH__ >= 800
 #define FROM_SM80(...) asm volatile(__VA_ARGS__)
@@ -21,16 +17,10 @@
 
 namespace ba {
 
-GPU_FN int thread_index() { return (int)threadIdx.x; }
-GPU_FN int64_t block_index() { return blockIdx.x; }
+constexpr bool FLUSHES_SUBNORMALS = false;
 
-GPU_FN char *shared_memory() {
-    extern __shared__ __align__(128) char memory[];
-    return memory;
-}
-
-GPU_FN void barrier() { __syncthreads(); }
-GPU_FN bool barrier_or(bool x) { return __syncthreads_or(x); }
+template <class Word> GPU_FN Word afresh(Word x) { return x; }
+template <class Argument> GPU_FN const Argument &in_place(const Argument &x) { return x; }
 GPU_FN void warp_barrier() { __syncwarp(); }
 GPU_FN uint32_t shuffle_xor(uint32_t x, int lanes) { return __shfl_xor_sync(~0U, x, lanes); }
 

@@ -3,24 +3,24 @@
 #ifndef BA_GPU_FORWARD_H
 #define BA_GPU_FORWARD_H
 
+#include "gpu/kernels/lift.h"
 #include "gpu/kernels/walk.h"
 
 namespace ba {
 
-/* For head sizes up to WIDTH. The widest fits the 99 KiB of
- * shared memory that every GPU from sm_80 on gives a block. */
+/* For head sizes up to WIDTH. */
 template <int WIDTH> struct forward_shape {
     /* Tiles of 16 rows for a warp. Two would halve its loads from shared memory, but spill. */
     static constexpr int M = 1;
-    static constexpr int ROWS = WARPS * M * 16;
-    static constexpr int KEYS = WIDTH <= 128 ? 64 : WIDTH <= 256 ? 32 : 16;
-    static constexpr int SLICE =
-        WIDTH < 256 ? WIDTH : 256; /* channels whose sums fit in registers */
+    static constexpr int ROWS = WARPS * M * 16, KEYS = STREAMED<WIDTH, 64>;
+    /* The channels whose sums fit in registers. */
+    static constexpr int SLICE = WIDTH < 256 ? WIDTH : 256;
     struct memory {
-        char q[ROWS * WIDTH * 2], k[KEYS * WIDTH * 2], v[KEYS * SLICE * 2];
+        chunk k[KEYS * WIDTH / 8], v[KEYS * SLICE / 8];
+        typename resident<M, WIDTH>::memory q;
         walk_memory<KEYS> walk;
     };
-    static_assert(sizeof(memory) <= 99 << 10, "too much shared memory");
+    static_assert(sizeof(memory) <= SHARED_BYTES, "too much shared memory");
 };
 
 GPU_FN float *partial_at(const job &j, int64_t b, int64_t kv_head, int split, int64_t row) {
@@ -43,7 +43,7 @@ GPU_FN void plan_forward(const job &j, int64_t index, int size, walk_memory<KEYS
     if (decoded && !j.splits) walk.keys[BA_SINK_PART] = walk.keys[BA_MAIN_PART] = {0, 0};
 }
 
-template <int32_t T, int WIDTH> GPU_KERNEL(THREADS) void attend(GPU_ARGUMENT(job) j) {
+template <int32_t T, int WIDTH> TILE_KERNEL(WIDTH) void attend(GPU_ARGUMENT(job) j) {
     using shape = forward_shape<WIDTH>;
     constexpr int M = shape::M, KEYS = shape::KEYS, SLICE = shape::SLICE;
     auto &memory = *(typename shape::memory *)shared_memory();
@@ -55,26 +55,28 @@ template <int32_t T, int WIDTH> GPU_KERNEL(THREADS) void attend(GPU_ARGUMENT(job
     barrier();
     if (!tile.rows) return;
 
-    const panel<WIDTH> q = {memory.q}, k = {memory.k};
+    const panel<WIDTH> k = {memory.k};
     const panel<SLICE> v = {memory.v};
-    fill_panel<T, shape::ROWS>(q, {p.q, j.q_loading, 0, p.dim}, [&](int row) {
+    resident<M, WIDTH> q;
+    q.template load<T>(memory.q, {p.q, j.q_loading, 0, p.dim}, [&](int row) {
         return row < tile.real ? query_row(p.q, tile.seq, tile.at(row)) : nullptr;
     });
 
     sums out[M][SLICE / 16] = {}, scores[M][KEYS / 16];
     softmax rows[M * SLOTS];
-    const auto with_keys = [&] { dot_panels<T>(scores, q, warp_index() * M * 16, k, p.dim); };
+    const auto with_keys = [&] { dot_rows<T>(scores, q, k, p.dim); };
     const auto with_values = [&](int64_t first_key, const sight *sights) {
         UNROLL
         for (int n = 0; n < M * SLOTS; n++) {
             score_row(j, tile, own_row<M>(n), n % SLOTS, first_key, sights[n], scores[n / SLOTS]);
             const float decay = rows[n].weigh(j, scores[n / SLOTS], n % SLOTS);
-            for_row(out[n / SLOTS], n % SLOTS, [&](float &x, int) { x *= decay; });
+            scale_row(out[n / SLOTS], n % SLOTS, decay);
+            scale_row(scores[n / SLOTS], n % SLOTS, LIFT<T>);
             if (!p.dropout.on) continue;
             const uint64_t kept =
                 row_kept_keys(j, tile.seq, tile.at(own_row<M>(n)), first_key, KEYS);
-            for_row(scores[n / SLOTS], n % SLOTS,
-                    [&](float &x, int key) { x = kept >> key & 1 ? x : 0; });
+            for_columns(scores[n / SLOTS], n % SLOTS,
+                        [&](float &x, int key) { x = kept >> key & 1 ? x : 0; });
         }
         add_weighted<T>(out, scores, v);
     };
@@ -90,18 +92,20 @@ template <int32_t T, int WIDTH> GPU_KERNEL(THREADS) void attend(GPU_ARGUMENT(job
         const float max = rows[n].max, sum = row_sum(rows[n].sum);
         if (row < first_row || row >= tile.rows) continue;
         const query own = tile.at(row);
+        scale_row(out[n / SLOTS], n % SLOTS, 1 / LIFT<T>);
         if (j.splits) {
             const int split = (int)((j.tiles - 1 - index % j.tiles) % j.splits);
             float *to = partial_at(j, tile.seq.index, tile.head, split,
                                    own.i * p.group + own.head % tile.group);
             if (leads) to[0] = max, to[1] = sum;
-            for_row(out[n / SLOTS], n % SLOTS, [&](float x, int e) {
-                if (first_channel + e < p.v_dim) to[2 + first_channel + e] = x;
+            for_row(out[n / SLOTS], n % SLOTS, [&](float x, int i) {
+                const int e = first_channel + channel_of(i, place_in_row());
+                if (e < p.v_dim) to[2 + e] = x;
             });
         } else {
             const float factor = close_row(j, tile.seq, own, max, sum, leads) * dropout_gain(j);
-            store_row<T>(out[n / SLOTS], n % SLOTS, factor, query_row(p.out, tile.seq, own),
-                         p.out.dtype, p.out.stride[3], first_channel, p.v_dim);
+            store_row<T>(out[n / SLOTS], n % SLOTS, factor, p.out, query_row(p.out, tile.seq, own),
+                         first_channel, p.v_dim);
         }
     }
 }

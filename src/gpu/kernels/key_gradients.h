@@ -3,7 +3,7 @@
 #ifndef BA_GPU_KEY_GRADIENTS_H
 #define BA_GPU_KEY_GRADIENTS_H
 
-#include "gpu/kernels/panels.h"
+#include "gpu/kernels/lift.h"
 #include "gpu/kernels/row_terms.h"
 
 namespace ba {
@@ -17,18 +17,19 @@ struct row_notes {
 };
 
 template <int WIDTH> struct key_shape {
-    static constexpr int KEYS = WARPS * 16, ROWS = 32;
-    static constexpr int SLICE =
-        WIDTH < 128 ? WIDTH : 128; /* channels whose sums fit in registers */
+    static constexpr int KEYS = WARPS * 16, ROWS = STREAMED<WIDTH, 32>;
+    /* The channels whose sums fit in registers. */
+    static constexpr int SLICE = WIDTH < 128 ? WIDTH : 128, SLICES = WIDTH / SLICE;
     static_assert(KEYS <= 64, "a row's keys are the bits of one word");
     struct memory {
-        char k[KEYS * WIDTH * 2], v[KEYS * WIDTH * 2], q[ROWS * WIDTH * 2], d_out[ROWS * WIDTH * 2];
+        chunk q[ROWS * WIDTH / 8], d_out[ROWS * WIDTH / 8];
+        typename resident<1, WIDTH>::memory k, v;
         row_notes rows[ROWS];
         ba_sequence seq;
         ba_range in_use[BA_PARTS], tokens;
         int64_t first_slot;
     };
-    static_assert(sizeof(memory) <= 99 << 10, "too much shared memory");
+    static_assert(sizeof(memory) <= SHARED_BYTES, "too much shared memory");
 };
 
 GPU_FN uint64_t bits_below(int64_t n) { return n <= 0 ? 0 : n >= 64 ? ~0ULL : (1ULL << n) - 1; }
@@ -72,19 +73,20 @@ GPU_FN void plan_keys(const job &j, int64_t index, int keys, Memory &memory) {
     if (!ba_range_size(memory.tokens)) memory.tokens = {0, 0};
 }
 
-template <int32_t T, int WIDTH> GPU_KERNEL(THREADS) void key_gradients(GPU_ARGUMENT(job) j) {
+template <int32_t T, int WIDTH> TILE_KERNEL(2 * WIDTH) void key_gradients(GPU_ARGUMENT(job) j) {
     using shape = key_shape<WIDTH>;
     constexpr int KEYS = shape::KEYS, ROWS = shape::ROWS, SLICE = shape::SLICE;
     auto &memory = *(typename shape::memory *)shared_memory();
     const ba_problem &p = j.p;
     const ba_sequence &seq = memory.seq;
-    const int64_t index = block_index() / j.slices, head = index / j.tiles;
-    const int first_channel = (int)(block_index() % j.slices) * SLICE;
+    const int64_t index = block_index() / shape::SLICES, head = index / j.tiles;
+    const int first_channel = (int)(block_index() % shape::SLICES) * SLICE;
     if (!thread_index()) plan_keys(j, index % j.tiles, KEYS, memory);
     barrier();
     if (memory.first_slot >= seq.kv_size) return;
 
-    const panel<WIDTH> k = {memory.k}, v = {memory.v}, q = {memory.q}, d_out = {memory.d_out};
+    resident<1, WIDTH> k, v;
+    const panel<WIDTH> q = {memory.q}, d_out = {memory.d_out};
     const auto row_in = [&](const ba_view &t, int key) {
         return cached_row(t, {seq.index, seq.kv_first + memory.first_slot + key}, head);
     };
@@ -96,10 +98,11 @@ template <int32_t T, int WIDTH> GPU_KERNEL(THREADS) void key_gradients(GPU_ARGUM
                        : nullptr;
         };
     };
-    fill_panel<T, KEYS>(k, {p.k, j.k_loading, 0, p.dim}, rows_of(p.k));
-    fill_panel<T, KEYS>(v, {p.v, j.v_loading, 0, p.v_dim}, rows_of(p.v));
+    k.template load<T>(memory.k, {p.k, j.k_loading, 0, p.dim}, rows_of(p.k));
+    v.template load<T>(memory.v, {p.v, j.v_loading, 0, p.v_dim}, rows_of(p.v));
 
     sums d_k[1][SLICE / 16] = {}, d_v[1][SLICE / 16] = {};
+    running_lift<T> lifts[SLOTS];
     ROLLED
     for (int64_t first = memory.tokens.lo * p.group / ROWS * ROWS;
          first < memory.tokens.hi * p.group; first += ROWS) {
@@ -113,19 +116,21 @@ template <int32_t T, int WIDTH> GPU_KERNEL(THREADS) void key_gradients(GPU_ARGUM
             seen = memory.rows[thread_index()].seen != 0;
         }
         if (!barrier_or(seen)) continue;
-        fill_panel<T, ROWS>(q, {p.q, j.q_loading, 0, p.dim},
-                            [&](int row) { return memory.rows[row].q; });
-        fill_panel<T, ROWS>(d_out, {j.g.d_out, j.d_out_loading, 0, p.v_dim},
-                            [&](int row) { return memory.rows[row].d_out; });
-        wait_for_copies();
+        filling<T, ROWS, WIDTH> next_q(q), next_d_out(d_out);
+        next_q.start({p.q, j.q_loading, 0, p.dim}, [&](int row) { return memory.rows[row].q; });
+        next_d_out.start({j.g.d_out, j.d_out_loading, 0, p.v_dim},
+                         [&](int row) { return memory.rows[row].d_out; });
+        next_q.finish();
+        next_d_out.finish();
         barrier();
 
         sums weights[1][ROWS / 16], d_scores[1][ROWS / 16];
-        dot_panels<T>(weights, k, warp_index() * 16, q, p.dim);
-        dot_panels<T>(d_scores, v, warp_index() * 16, d_out, p.v_dim);
+        dot_rows<T>(weights, k, q, p.dim);
+        dot_rows<T>(d_scores, v, d_out, p.v_dim);
+        const int place = afresh(place_in_row());
         UNROLL
         for (int n = 0; n < ROWS / 16 * ELEMENTS; n++) {
-            const row_notes &row = memory.rows[n / ELEMENTS * 16 + column_of(n % ELEMENTS)];
+            const row_notes &row = memory.rows[column_of(n, place)];
             const int key = warp_index() * 16 + row_of(slot_of(n % ELEMENTS));
             float &x = weights[0][n / ELEMENTS].x[n % ELEMENTS],
                   &d = d_scores[0][n / ELEMENTS].x[n % ELEMENTS];
@@ -137,8 +142,11 @@ template <int32_t T, int WIDTH> GPU_KERNEL(THREADS) void key_gradients(GPU_ARGUM
                     : 0;
             d = score_gradient(x, d, kept ? dropout_gain(j) : 0, row.terms);
             d = d == 0 ? 0 : d * cap_slope;
-            x = kept ? x : 0;
+            x = kept ? x * LIFT<T> : 0;
         }
+        UNROLL
+        for (int slot = 0; slot < SLOTS; slot++)
+            lifts[slot].raise(d_scores[0], d_k[0], slot);
         add_weighted<T>(d_v, weights, d_out, first_channel);
         add_weighted<T>(d_k, d_scores, q, first_channel);
     }
@@ -149,12 +157,13 @@ template <int32_t T, int WIDTH> GPU_KERNEL(THREADS) void key_gradients(GPU_ARGUM
     for (int slot = 0; slot < SLOTS; slot++) {
         const int key = warp_index() * 16 + row_of(slot);
         if (memory.first_slot + key >= seq.kv_size) continue;
+        lifts[slot].lower(d_k[0], slot);
         if (g.d_k.dtype)
-            store_row<T>(d_k[0], slot, (float)p.scale, row_in(g.d_k, key), g.d_k.dtype,
-                         g.d_k.stride[3], first_channel, p.dim);
+            store_row<T>(d_k[0], slot, (float)p.scale, g.d_k, row_in(g.d_k, key), first_channel,
+                         p.dim);
         if (g.d_v.dtype)
-            store_row<T>(d_v[0], slot, dropout_gain(j), row_in(g.d_v, key), g.d_v.dtype,
-                         g.d_v.stride[3], first_channel, p.v_dim);
+            store_row<T>(d_v[0], slot, dropout_gain(j) / LIFT<T>, g.d_v, row_in(g.d_v, key),
+                         first_channel, p.v_dim);
     }
 }
 

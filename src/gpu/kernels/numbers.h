@@ -39,6 +39,14 @@ GPU_FN float dot_of(const ba_view &a, const char *x, const ba_view &b, const cha
     return sum;
 }
 
+/* Joins a word across the lanes of the warp. Every lane gets the same result. */
+template <class Join> GPU_FN uint32_t across_warp(uint32_t x, Join join) {
+    UNROLL
+    for (int lanes = 1; lanes < LANES; lanes *= 2)
+        x = join(x, shuffle_xor(x, lanes));
+    return x;
+}
+
 struct add_floats {
     GPU_FN uint32_t operator()(uint32_t a, uint32_t b) const {
         return ba_bits_of_float(ba_float_of_bits(a) + ba_float_of_bits(b));

@@ -4,21 +4,23 @@
 #ifndef BA_GPU_QUERY_GRADIENTS_H
 #define BA_GPU_QUERY_GRADIENTS_H
 
+#include "gpu/kernels/lift.h"
 #include "gpu/kernels/row_terms.h"
 #include "gpu/kernels/walk.h"
 
 namespace ba {
 
 template <int WIDTH> struct query_shape {
-    static constexpr int ROWS = WARPS * 16, KEYS = 32;
+    static constexpr int ROWS = WARPS * 16, KEYS = STREAMED<WIDTH, 32>;
     struct memory {
-        char q[ROWS * WIDTH * 2], d_out[ROWS * WIDTH * 2], k[KEYS * WIDTH * 2], v[KEYS * WIDTH * 2];
+        chunk k[KEYS * WIDTH / 8], v[KEYS * WIDTH / 8];
+        typename resident<1, WIDTH>::memory q, d_out;
         walk_memory<KEYS> walk;
     };
-    static_assert(sizeof(memory) <= 99 << 10, "too much shared memory");
+    static_assert(sizeof(memory) <= SHARED_BYTES, "too much shared memory");
 };
 
-template <int32_t T, int WIDTH> GPU_KERNEL(THREADS) void query_gradients(GPU_ARGUMENT(job) j) {
+template <int32_t T, int WIDTH> TILE_KERNEL(WIDTH) void query_gradients(GPU_ARGUMENT(job) j) {
     using shape = query_shape<WIDTH>;
     constexpr int ROWS = shape::ROWS, KEYS = shape::KEYS;
     auto &memory = *(typename shape::memory *)shared_memory();
@@ -35,27 +37,28 @@ template <int32_t T, int WIDTH> GPU_KERNEL(THREADS) void query_gradients(GPU_ARG
     barrier();
     if (!tile.rows) return;
 
-    const panel<WIDTH> q = {memory.q}, d_out = {memory.d_out}, k = {memory.k}, v = {memory.v};
+    resident<1, WIDTH> q, d_out;
+    const panel<WIDTH> k = {memory.k}, v = {memory.v};
     const auto rows_of = [&](const ba_view &t) {
         return [&](int row) {
             return t.dtype && row < tile.real ? query_row(t, tile.seq, tile.at(row)) : nullptr;
         };
     };
-    fill_panel<T, ROWS>(q, {p.q, j.q_loading, 0, p.dim}, rows_of(p.q));
-    fill_panel<T, ROWS>(d_out, {j.g.d_out, j.d_out_loading, 0, p.v_dim}, rows_of(j.g.d_out));
+    q.template load<T>(memory.q, {p.q, j.q_loading, 0, p.dim}, rows_of(p.q));
+    d_out.template load<T>(memory.d_out, {j.g.d_out, j.d_out_loading, 0, p.v_dim},
+                           rows_of(j.g.d_out));
 
     sums d_q[1][WIDTH / 16] = {}, scores[1][KEYS / 16], d_weights[1][KEYS / 16];
     softmax measured[SLOTS];
+    running_lift<T> lifts[SLOTS];
     row_terms terms[SLOTS] = {};
     bool measures =
         thread_index() < tile.real && needs_measuring(j, tile.seq, tile.at(thread_index()));
     measures = barrier_or(measures);
 
-    const auto with_values = [&] {
-        dot_panels<T>(d_weights, d_out, warp_index() * 16, v, p.v_dim);
-    };
+    const auto with_values = [&] { dot_rows<T>(d_weights, d_out, v, p.v_dim); };
     const auto with_keys = [&](int64_t first_key, const sight *sights) {
-        dot_panels<T>(scores, q, warp_index() * 16, k, p.dim);
+        dot_rows<T>(scores, q, k, p.dim);
         UNROLL
         for (int slot = 0; slot < SLOTS; slot++) {
             const int row = own_row<1>(slot);
@@ -64,13 +67,10 @@ template <int32_t T, int WIDTH> GPU_KERNEL(THREADS) void query_gradients(GPU_ARG
                                   : shaping{};
             const uint64_t kept =
                 p.dropout.on ? row_kept_keys(j, tile.seq, tile.at(row), first_key, KEYS) : ~0ULL;
-            UNROLL
-            for (int n = 0; n < KEYS / 16 * ELEMENTS; n++) {
-                if (slot_of(n % ELEMENTS) != slot) continue;
-                const int key = n / ELEMENTS * 16 + column_of(n % ELEMENTS);
-                float &x = scores[0][n / ELEMENTS].x[n % ELEMENTS],
-                      &d = d_weights[0][n / ELEMENTS].x[n % ELEMENTS];
-                float cap_slope = 1;
+            const int place = afresh(place_in_row());
+            for_row(scores[0], slot, [&](float &x, int n) {
+                const int key = column_of(n, place);
+                float &d = d_weights[0][n / ELEMENTS].x[n % ELEMENTS], cap_slope = 1;
                 x = !sights[slot].sees(key) ? -INFINITY
                     : j.shaped              ? score_of(j, s, x, key, cap_slope)
                                             : x;
@@ -78,8 +78,11 @@ template <int32_t T, int WIDTH> GPU_KERNEL(THREADS) void query_gradients(GPU_ARG
                     terms[slot].shift == -INFINITY ? 0 : weight_again(j, x, terms[slot]);
                 d = score_gradient(weight, d, kept >> key & 1 ? dropout_gain(j) : 0, terms[slot]);
                 d = d == 0 ? 0 : d * cap_slope;
-            }
-            if (measures) measured[slot].weigh(j, scores[0], slot);
+            });
+            if (measures)
+                measured[slot].weigh(j, scores[0], slot);
+            else
+                lifts[slot].raise(d_weights[0], d_q[0], slot);
         }
         if (!measures) add_weighted<T>(d_q, d_weights, k);
     };
@@ -112,11 +115,13 @@ template <int32_t T, int WIDTH> GPU_KERNEL(THREADS) void query_gradients(GPU_ARG
     wait_for_copies();
 
     UNROLL
-    for (int slot = 0; slot < SLOTS; slot++)
-        if (j.g.d_q.dtype && own_row<1>(slot) < tile.rows)
-            store_row<T>(d_q[0], slot, (float)p.scale,
-                         query_row(j.g.d_q, tile.seq, tile.at(own_row<1>(slot))), j.g.d_q.dtype,
-                         j.g.d_q.stride[3], 0, p.dim);
+    for (int slot = 0; slot < SLOTS; slot++) {
+        const int row = own_row<1>(slot);
+        if (!j.g.d_q.dtype || row >= tile.rows) continue;
+        lifts[slot].lower(d_q[0], slot);
+        store_row<T>(d_q[0], slot, (float)p.scale, j.g.d_q,
+                     query_row(j.g.d_q, tile.seq, tile.at(row)), 0, p.dim);
+    }
 }
 
 } // namespace ba

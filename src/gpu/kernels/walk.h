@@ -3,7 +3,7 @@
 #ifndef BA_GPU_WALK_H
 #define BA_GPU_WALK_H
 
-#include "gpu/kernels/panels.h"
+#include "gpu/kernels/products.h"
 #include "gpu/kernels/scores.h"
 
 namespace ba {
@@ -91,11 +91,11 @@ template <int M> GPU_FN int own_row(int n) {
 }
 
 /* For each block, fills one panel from `a` and calls on_a(), then another from `b` and calls
- * on_b(the position of its key 0, sights). Each panel fills while the other is in use. Copies that
- * the caller started have landed by the first call. */
-template <int32_t T, int KEYS, int M, class PanelA, class PanelB, class OnA, class OnB>
-GPU_FN void walk_keys(const ba_problem &p, walk_memory<KEYS> &memory, PanelA panel_a,
-                      const source &a, PanelB panel_b, const source &b, OnA on_a, OnB on_b) {
+ * on_b(the position of its key 0, sights). Each panel fills while the other is in use. The
+ * caller's resident rows are ready by the first call. */
+template <int32_t T, int KEYS, int M, int A, int B, class OnA, class OnB>
+GPU_FN void walk_keys(const ba_problem &p, walk_memory<KEYS> &memory, panel<A> panel_a,
+                      const source &a, panel<B> panel_b, const source &b, OnA on_a, OnB on_b) {
     const row_tile &tile = memory.tile;
     const bool works = warp_index() * M * 16 < tile.real;
     ROLLED
@@ -129,20 +129,20 @@ GPU_FN void walk_keys(const ba_problem &p, walk_memory<KEYS> &memory, PanelA pan
         };
 
         /* Turn -1 only starts the pipeline, which keeps one copy of each step's code. */
+        filling<T, KEYS, A> next_a(panel_a);
         ROLLED
         for (int block = -1; block < count; block++) {
-            wait_for_copies();
+            next_a.finish();
             barrier();
+            filling<T, KEYS, B> next_b(panel_b);
             if (block >= 0)
-                fill_panel<T, KEYS>(panel_b, b,
-                                    [&](int key) { return memory.rows[block % 2][1][key]; });
+                next_b.start(b, [&](int key) { return memory.rows[block % 2][1][key]; });
             find_rows(block + 1);
             if (block >= 0 && works) on_a();
-            wait_for_copies();
+            next_b.finish();
             barrier();
             if (block + 1 < count)
-                fill_panel<T, KEYS>(panel_a, a,
-                                    [&](int key) { return memory.rows[(block + 1) % 2][0][key]; });
+                next_a.start(a, [&](int key) { return memory.rows[(block + 1) % 2][0][key]; });
             if (block < 0 || !works) continue;
             on_b(first + (int64_t)block * KEYS, sights);
             UNROLL
@@ -160,10 +160,11 @@ GPU_FN void score_row(const job &j, const row_tile &tile, int row, int slot, int
     if (j.shaped) {
         const shaping s =
             row < tile.real ? shaping_of(j, tile.seq, tile.at(row), first_key) : shaping{};
-        for_row(scores, slot,
-                [&](float &x, int key) { x = own.sees(key) ? score_of(j, s, x, key) : -INFINITY; });
+        for_columns(scores, slot, [&](float &x, int key) {
+            x = own.sees(key) ? score_of(j, s, x, key) : -INFINITY;
+        });
     } else if (!own.sees_all(16 * N)) {
-        for_row(scores, slot, [&](float &x, int key) { x = own.sees(key) ? x : -INFINITY; });
+        for_columns(scores, slot, [&](float &x, int key) { x = own.sees(key) ? x : -INFINITY; });
     }
 }
 

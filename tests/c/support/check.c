@@ -44,10 +44,15 @@ int run_once(const test *tests, int count) {
     return failed || !passed;
 }
 
+int32_t test_gpu(void) {
+    bandattn_info info = BANDATTN_INFO_INIT;
+    return bandattn_get_info(NULL, &info, NULL) ? 0 : (int32_t)info.gpu;
+}
+
 #ifdef ON_GPU
 
 int run_on_every_kernel(const test *tests, int count) {
-    const bandattn_options options = {sizeof options, .device = BANDATTN_CUDA};
+    const bandattn_options options = {sizeof options, .device = test_gpu()};
     bandattn_error error;
     const bandattn_status status = bandattn_context_create(&options, &test_context, &error);
     if (status) {

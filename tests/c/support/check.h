@@ -41,6 +41,9 @@ extern bool test_rounds_to_bf16;
 /* A GPU rounds to f16 too. */
 extern bool test_on_gpu;
 
+/* The kind of GPU that the library was built for. */
+int32_t test_gpu(void);
+
 /* Seeded random numbers. A failure prints the last seed. */
 void seed_random(uint64_t seed);
 int64_t random_int(int64_t lo, int64_t hi); /* both included */

@@ -9,7 +9,8 @@
 enum { POISON = 0xff };
 
 typedef struct mapping {
-    char *start; /* after the first guard page */
+    char *pages; /* after the first guard page */
+    char *start; /* the same, unless a GPU needs other memory */
     size_t bytes;
 } mapping;
 
@@ -26,16 +27,16 @@ void *new_sparse(size_t bytes) {
     if (all == MAP_FAILED || mapping_count == COUNT(mappings) ||
         (bytes && mprotect(all + page, bytes, PROT_READ | PROT_WRITE)))
         abort();
-    mappings[mapping_count++] = (mapping){all + page, bytes};
-    if (share_with_device) share_with_device(all + page, bytes, true);
-    return all + page;
+    char *start = share_with_device && bytes ? share_with_device(all + page, bytes) : all + page;
+    mappings[mapping_count++] = (mapping){all + page, start, bytes};
+    return start;
 }
 
 void free_tensors(void) {
     for (; mapping_count; mapping_count--) {
         const mapping *m = &mappings[mapping_count - 1];
-        if (share_with_device) share_with_device(m->start, m->bytes, false);
-        munmap(m->start - page_size(), m->bytes + 2 * page_size());
+        if (stop_sharing && m->bytes) stop_sharing(m->start);
+        munmap(m->pages - page_size(), m->bytes + 2 * page_size());
     }
 }
 

@@ -29,8 +29,10 @@ void *new_sparse(size_t bytes);
 
 void free_tensors(void);
 
-/* A real GPU's harness defines it, and is told of each tensor's pages as they come and go. */
-__attribute__((weak)) void share_with_device(void *memory, size_t bytes, bool shares);
+/* A real GPU's harness defines these. The first gives memory that both sides reach: a tensor's own
+ * pages if it can, and else others. */
+__attribute__((weak)) void *share_with_device(void *pages, size_t bytes);
+__attribute__((weak)) void stop_sharing(void *memory);
 
 /* Elements are numbered in row-major order, whatever the layout. */
 int64_t count_of(const bandattn_tensor *t);

@@ -18,7 +18,7 @@ sabotage left_out;
 
 namespace {
 
-constexpr int MAX_THREADS = 128, MAX_SHARED = 99 << 10, ROOM = 128 << 10, POISON = 0xff;
+constexpr int MAX_THREADS = 4 * WARP, ROOM = 128 << 10, POISON = 0xff;
 
 enum state { READY, IN_WARP, AT_BARRIER, DONE };
 

@@ -11,9 +11,9 @@
 
 #include <functional>
 
-namespace emulator {
+#include "hardware.h"
 
-constexpr int WARP = 32;
+namespace emulator {
 
 void launch(int64_t blocks, int threads, int shared_bytes, const std::function<void()> &kernel);
 

@@ -1,46 +1,65 @@
-/* src/gpu/cuda/runtime.h on the emulator. Device 0 has tensor cores, and device 1 is older. */
+/* The runtime's functions that src/gpu/queue.h calls. Device 0 has matrix instructions, and device
+ * 1 stands for an older one. */
 #ifndef EMULATED_RUNTIME_H
 #define EMULATED_RUNTIME_H
 
-#include <stdio.h>
-
-#include <vector>
+#include <stdlib.h>
+#include <string.h>
 
 #include "gpu/gpu.h"
 #include "machine.h"
 
+#define RUNTIME(name) emulator::name
+
+namespace emulator {
+
+enum Error_t { Success, ErrorInvalidDevice, ErrorInvalidConfiguration, ErrorMemoryAllocation };
+using Stream_t = void *;
+
+inline int current_device;
+
+inline Error_t GetDevice(int *index) { return *index = current_device, Success; }
+
+inline Error_t SetDevice(int index) {
+    if (index != 0 && index != 1) return ErrorInvalidDevice;
+    return current_device = index, Success;
+}
+
+inline Error_t MallocAsync(void **memory, size_t bytes, Stream_t /*stream*/) {
+    if (!(*memory = malloc(bytes))) return ErrorMemoryAllocation;
+    return memset(*memory, 0xff, bytes), Success;
+}
+
+inline Error_t FreeAsync(void *memory, Stream_t /*stream*/) { return free(memory), Success; }
+
+/* An emulated kernel takes its one argument by reference, and so by its address. */
+inline Error_t LaunchKernel(const void *kernel, unsigned blocks, unsigned threads, void **arguments,
+                            size_t shared_bytes, Stream_t /*stream*/) {
+    launch(blocks, (int)threads, (int)shared_bytes,
+           [&] { ((void (*)(const void *))kernel)(*arguments); });
+    return Success;
+}
+
+inline Error_t GetLastError() { return Success; }
+inline const char *GetErrorString(Error_t /*error*/) { return "the emulator refuses it"; }
+
+} // namespace emulator
+
 namespace ba {
 
-class queue {
-  public:
-    queue(const ba_device *device, bandattn_error *error) : index_(device->index) {
-        if (finish() && error)
-            (void)snprintf(error->message, sizeof error->message,
-                           "CUDA failed in choosing device_index");
-    }
+constexpr int32_t DEVICE = emulator::WARP == 64 ? BANDATTN_HIP : BANDATTN_CUDA;
+constexpr size_t ARGUMENT_BYTES = emulator::MAX_ARGUMENT;
 
-    template <class Kernel> bool has_tiles(Kernel /*kernel*/) const { return index_ == 0; }
+inline int64_t most_blocks(int /*threads*/) { return INT32_MAX; }
 
-    void *workspace(void *given, size_t bytes) {
-        if (!given) owned_.assign(bytes, 0xff);
-        return given ? given : owned_.data();
-    }
+inline emulator::Error_t find_tiles(const void * /*kernel*/, bool &found) {
+    found = emulator::current_device == 0;
+    return emulator::Success;
+}
 
-    template <class Argument>
-    void launch(void (*kernel)(const Argument &), int64_t blocks, int threads, int shared_bytes,
-                const Argument &argument) {
-        static_assert(sizeof argument < 32764, "a kernel's argument is too large");
-        if (blocks) emulator::launch(blocks, threads, shared_bytes, [&] { kernel(argument); });
-    }
-
-    bandattn_status finish() const {
-        return index_ == 0 || index_ == 1 ? BANDATTN_OK : BANDATTN_DEVICE_ERROR;
-    }
-
-  private:
-    int32_t index_;
-    std::vector<uint8_t> owned_;
-};
+inline emulator::Error_t allow_shared_memory(const void * /*kernel*/, int /*bytes*/) {
+    return emulator::Success;
+}
 
 } // namespace ba
 

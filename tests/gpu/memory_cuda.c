@@ -4,9 +4,10 @@
 #include "support/check.h"
 #include "support/tensors.h"
 
-void share_with_device(void *memory, size_t bytes, bool shares) {
-    if (!bytes) return;
-    const cudaError_t result = shares ? cudaHostRegister(memory, bytes, cudaHostRegisterMapped)
-                                      : cudaHostUnregister(memory);
+void *share_with_device(void *pages, size_t bytes) {
+    const cudaError_t result = cudaHostRegister(pages, bytes, cudaHostRegisterMapped);
     CHECK(result == cudaSuccess, "the GPU cannot map a tensor: %s", cudaGetErrorString(result));
+    return pages;
 }
+
+void stop_sharing(void *memory) { CHECK(!cudaHostUnregister(memory), "cannot unmap a tensor"); }

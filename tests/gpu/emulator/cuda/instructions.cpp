@@ -5,18 +5,6 @@ namespace ba {
 
 using emulator::WARP;
 
-uint32_t shuffle_xor(uint32_t x, int lanes) {
-    struct call {
-        uint32_t given, result;
-        int lanes;
-    } own = {x, 0, lanes};
-    emulator::across_warp(&own, [](void *const *all) {
-        for (int lane = 0; lane < WARP; lane++)
-            ((call *)all[lane])->result = ((call *)all[lane ^ ((call *)all[lane])->lanes])->given;
-    });
-    return own.result;
-}
-
 template <int32_t T> void mma_m16n8k16(float *c, const uint32_t *a, const uint32_t *b) {
     struct call {
         float *c;

@@ -1,5 +1,11 @@
-"""Calls on CUDA tensors: on torch's current stream, with a workspace from torch's allocator."""
+"""Calls on GPU tensors: on torch's current stream, with a workspace from torch's allocator.
 
+torch names a ROCm device "cuda" too.
+"""
+
+import re
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +26,21 @@ _SMALL = (
 _WORKSPACE_SIZES = {"attention": _core.workspace_size, "backward": _core.backward_workspace_size}
 
 
+@cache
+def _kind() -> int:
+    """BANDATTN_CUDA or BANDATTN_HIP."""
+    if not torch.version.hip:
+        return 1
+    # torch's wheels bring their own runtime, whose streams mean nothing to another.
+    loaded = set(re.findall(r"/.*/libamdhip64[^/\n]*", Path("/proc/self/maps").read_text()))
+    if len(loaded) > 1:
+        raise RuntimeError(
+            f"two HIP runtimes are loaded, {' and '.join(sorted(loaded))}: "
+            "import torch before bandattn, and build bandattn with torch's major version of ROCm"
+        )
+    return 2
+
+
 def on_device(name: str, arguments: dict[str, Any], first: torch.Tensor) -> dict[str, Any]:
     """Completes the arguments of the extension's function. Lists and host tensors of lengths,
     tables, sinks and slopes are copied over; all else must be on the device already."""
@@ -31,7 +52,7 @@ def on_device(name: str, arguments: dict[str, Any], first: torch.Tensor) -> dict
         if hasattr(own.get(key), "shape"):
             x = torch.as_tensor(own[key], device=device)
             own[key] = x.expand(*batch) if key in _PER_SEQUENCE and not x.ndim else x
-    own["device"] = device.index, torch.cuda.current_stream(device).cuda_stream
+    own["device"] = _kind(), device.index, torch.cuda.current_stream(device).cuda_stream
     if name in _WORKSPACE_SIZES:
         size = _WORKSPACE_SIZES[name](own)
         own["workspace"] = torch.empty(size, dtype=torch.bool, device=device)

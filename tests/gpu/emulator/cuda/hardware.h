@@ -1,0 +1,10 @@
+#ifndef EMULATED_HARDWARE_H
+#define EMULATED_HARDWARE_H
+
+namespace emulator {
+
+constexpr int WARP = 32, MAX_SHARED = 99 << 10, MAX_ARGUMENT = 32764;
+
+} // namespace emulator
+
+#endif
