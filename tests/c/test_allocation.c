@@ -1,4 +1,5 @@
 /* With a workspace, a step allocates nothing. This program replaces glibc's allocator to count. */
+#include "support/backward.h"
 #include "support/forms.h"
 
 #if defined(__GLIBC__) && !defined(__SANITIZE_ADDRESS__)
@@ -45,8 +46,24 @@ static void a_decode_step_allocates_nothing(void) {
     CHECK(allocations_in_a_step(&c, &append) == 0, "the step allocated");
 }
 
+static void a_backward_pass_allocates_nothing(void) {
+    call c = random_call((sizes){.sq = 100, .sk = 100, .heads = 4, .dim = 16});
+    const bandattn_gradients d = all_gradients(&c);
+    attend(&c);
+    int before = allocations;
+    differentiate(&c, &d);
+    CHECK(allocations > before, "the count misses the library's own workspace");
+    CHECK(!bandattn_backward_workspace_size(test_context, &c.args, &c.args.workspace_size, NULL),
+          "refused");
+    c.args.workspace = new_sparse(c.args.workspace_size);
+    before = allocations;
+    differentiate(&c, &d);
+    CHECK(allocations == before, "the pass allocated");
+}
+
 int main(void) {
-    const test tests[] = {TEST(a_decode_step_allocates_nothing)};
+    const test tests[] = {TEST(a_decode_step_allocates_nothing),
+                          TEST(a_backward_pass_allocates_nothing)};
     return run_on_every_kernel(tests, COUNT(tests));
 }
 

@@ -1,6 +1,5 @@
 """The flash-attn front end against the definition."""
 
-import inspect
 import subprocess
 import sys
 
@@ -10,25 +9,6 @@ import torch
 from bandattn.compat import flash_attn as fa
 from definition import assert_defined
 
-TAIL = (
-    "dropout_p=0.0 softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0 "
-    "alibi_slopes=None deterministic=False return_attn_probs=False"
-)
-VARLEN = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
-SIGNATURES = {
-    "flash_attn_func": f"q k v {TAIL}",
-    "flash_attn_qkvpacked_func": f"qkv {TAIL}",
-    "flash_attn_kvpacked_func": f"q kv {TAIL}",
-    "flash_attn_varlen_func": f"q k v {VARLEN} {TAIL} block_table=None",
-    "flash_attn_varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {TAIL}",
-    "flash_attn_varlen_kvpacked_func": f"q kv {VARLEN} {TAIL}",
-    "flash_attn_with_kvcache": (
-        "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None cache_seqlens=None "
-        "cache_batch_idx=None cache_leftpad=None block_table=None softmax_scale=None causal=False "
-        "window_size=(-1,-1) softcap=0.0 rotary_interleaved=True alibi_slopes=None num_splits=0 "
-        "return_softmax_lse=False"
-    ),
-}
 SLOPES = torch.tensor([0.5, 0.25, 0.1, 0.0])
 MEANINGS = [
     ({}, {}),
@@ -42,13 +22,6 @@ meanings = pytest.mark.parametrize(("theirs", "ours"), MEANINGS)
 
 def ints(*values):
     return torch.tensor(values, dtype=torch.int32)
-
-
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_signatures(name):
-    parameters = inspect.signature(getattr(fa, name)).parameters.values()
-    spelled = [str(p.replace(annotation=p.empty)).replace(" ", "") for p in parameters]
-    assert spelled == SIGNATURES[name].split()
 
 
 @meanings

@@ -57,6 +57,20 @@ def test_calls_from_several_threads():
             assert np.array_equal(out[0, :, 0, 0], np.arange(256) / 2 + 1)
 
 
+def test_a_call_releases_the_gil():
+    """With no forced switches, the other thread can run only while a call has let go."""
+    code = """
+import sys, threading, bandattn, definition
+q, k, v = definition.ramp(256, 256)
+gate, ran = threading.Event(), []
+threading.Thread(target=lambda: ran.append(gate.wait())).start()
+sys.setswitchinterval(1000)
+gate.set()
+print(any(bandattn.attention(q, k, v) is not None and ran for _ in range(5000)))
+"""
+    assert run(code).split() == ["True"]
+
+
 def test_a_child_forked_after_torch_started_threads():
     code = """
 import os, signal, torch, bandattn, definition
