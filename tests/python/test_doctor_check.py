@@ -213,3 +213,8 @@ def test_bad_usage_gets_one_line(target, words, capfd):
     assert main(["check", target, "--as", "flash-attn"]) == 2
     (line,) = capfd.readouterr().err.splitlines()
     assert words in line
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "bfloat16", torch.bfloat16])
+def test_spellings_of_a_type(dtype):
+    assert check(bandattn.attention, "bandattn", dtype=dtype, cases=[Case(1, 4)]).dtype == "bf16"

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from .._types import DType
 from ._case import Case
 from ._findings import Finding, Report
 from ._isolation import Isolated
@@ -75,7 +76,7 @@ def check(
     target: Target,
     convention: str,
     *,
-    dtype: str | None = None,
+    dtype: DType | None = None,
     device: str | None = None,
     cases: Iterable[Case] | None = None,
     timeout: float = 60,
@@ -86,7 +87,7 @@ def check(
         target: "module:function", which runs in another process and so may crash or hang; or the
             function itself, which runs in this one.
         convention: "flash-attn", "aiter", "gpt-oss", "sdpa", "onnx" or "bandattn".
-        dtype: "f32", "bf16" or "f16". The default is the first that the kernel takes.
+        dtype: A float type or its name. The default is the first that the kernel takes.
         device: The default is the first of "cuda" and "cpu" that it takes.
         cases: In place of the whole sweep.
         timeout: The seconds after which a case counts as a hang.

@@ -9,6 +9,7 @@ from functools import reduce
 from multiprocessing.connection import Connection
 from typing import Any
 
+from .._types import DType
 from ._case import Case, UsageError
 from ._observe import Observation, first_line, observe, settle
 
@@ -47,7 +48,7 @@ class Isolated:
     """Calls `observe` in a child, and starts another if that one is lost."""
 
     def __init__(
-        self, target: str, convention: str, dtype: str | None, device: str | None, timeout: float
+        self, target: str, convention: str, dtype: DType | None, device: str | None, timeout: float
     ) -> None:
         self.arguments, self.timeout = (target, convention, dtype, device), timeout
         self.child: Any = None

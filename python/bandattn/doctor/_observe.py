@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from .._types import DType
 from ._case import Case, UsageError
 from ._kernel import Kernel, style_of
 from ._reveal import Weights, backward_weights, forward_weights
@@ -34,16 +35,17 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"[:200]
 
 
-def places(dtype: str | None, device: str | None) -> list[tuple[torch.dtype, str]]:
+def places(dtype: DType | None, device: str | None) -> list[tuple[torch.dtype, str]]:
     """The types and devices to try a function with."""
-    if dtype is not None and dtype not in DTYPES:
+    types = [x for name, x in DTYPES.items() if dtype in (None, x, name, str(x).partition(".")[2])]
+    if not types:
         raise UsageError(f"the type is {dtype!r}: it must be one of {', '.join(DTYPES)}")
     devices = [device] if device else ["cuda"] * torch.cuda.is_available() + ["cpu"]
-    return [(DTYPES[name], where) for where in devices for name in ([dtype] if dtype else DTYPES)]
+    return [(x, where) for where in devices for x in types]
 
 
 def settle(
-    function: Callable[..., Any], convention: str, dtype: str | None, device: str | None
+    function: Callable[..., Any], convention: str, dtype: DType | None, device: str | None
 ) -> Kernel:
     """The kernel, with the first type and device that it takes."""
     kernel, reasons = Kernel(function, convention, style_of(function, convention)), []

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._types import DType
 from ._case import Case, Options, UsageError, Visible
 from ._drawing import keys_in_words
 from ._fit import fit
@@ -110,7 +111,7 @@ def _base(lse: Tensor | None, heads: int, row: int, log_z: float) -> str | None:
 
 
 def _settled(
-    function: Callable[..., Any], case: Case, dtype: str | None, device: str | None
+    function: Callable[..., Any], case: Case, dtype: DType | None, device: str | None
 ) -> tuple[Callable[..., tuple[Tensor, Tensor | None]], float]:
     """The function on f32 host tensors, and the size of its roundings."""
     reasons = []
@@ -144,7 +145,7 @@ def probe(
     kv_heads: int = 2,
     dim: int = 64,
     softcap: float | None = None,
-    dtype: str | None = None,
+    dtype: DType | None = None,
     device: str | None = None,
 ) -> Behaviour:
     """Find out what `function(q, k, v)` computes on (1, S, H, D) tensors.
