@@ -87,10 +87,13 @@ lint: build/release/CMakeCache.txt build/aarch64/CMakeCache.txt python
 # conditions on template constants on purpose, and in C++ clang-tidy 14 takes -INFINITY for narrowing.
 GPU_CHECKS := -misc-non-private-member-*,-bugprone-implicit-widening-*,-bugprone-branch-clone
 GPU_CHECKS := $(GPU_CHECKS),-bugprone-narrowing-conversions
+# The kernels are the same on both, so HIP adds its own files and one user of its tile layer.
+LINTED_cuda := /gpu/
+LINTED_hip := emulator/hip/|memory_hip|test_tiles
 lint-cuda lint-hip: lint-%: build/%/CMakeCache.txt
 	$(PYTHON) -c 'import json, sys; json.dump([c for c in json.load(sys.stdin) if "nvcc" not in c["command"]], sys.stdout)' \
 		<build/$*/compile_commands.json >build/$*/tests/compile_commands.json
-	run-clang-tidy -quiet -j $(JOBS) -checks='$(GPU_CHECKS)' -p build/$*/tests /gpu/ \
+	run-clang-tidy -quiet -j $(JOBS) -checks='$(GPU_CHECKS)' -p build/$*/tests '$(LINTED_$*)' \
 		>build/tidy.log 2>&1 || \
 		{ grep -A2 -E 'error|warning:' build/tidy.log; false; }
 

@@ -22,9 +22,9 @@
  *   - Zero means off. Start each struct from its _INIT macro, which records the size that you
  *     compiled with. Such structs grow only at their end, and a library older than your header
  *     refuses a field that it does not know unless the field is zero.
- *   - A call that fails has written nothing but `error`, which may be NULL. The library never
+ *   - A refused call has written nothing but `error`, which may be NULL. The library never
  *     prints or aborts, and keeps no pointer to an argument after it returns.
- *   - Any function may be called from several threads at once, and in a forked child.
+ *   - Any function may be called from several threads at once, and on the CPU in a forked child.
  *
  * Sizes: B sequences, Sq queries, Sk key slots, H query heads, Hk key and value heads, D channels
  * in a query or key and Dv in a value.
@@ -70,7 +70,7 @@ enum {
     BANDATTN_F32 = 1,
     BANDATTN_F16 = 2,
     BANDATTN_BF16 = 3,
-    BANDATTN_F64 = 4,  /* a float for bandattn_reference and bandattn_weights only */
+    BANDATTN_F64 = 4,  /* a float for sinks and slopes, and in the calls by the definition */
     BANDATTN_BOOL = 5, /* one byte; nonzero is true */
     BANDATTN_I32 = 6,
     BANDATTN_I64 = 7
@@ -236,10 +236,10 @@ enum {
 typedef void (*bandattn_task)(void *data, int32_t index);
 typedef void (*bandattn_parallel_for)(void *user, int32_t count, bandattn_task task, void *data);
 
-/* Devices. On a GPU, every tensor and the workspace lie in its memory, and a call only queues work
- * on the stream. With a workspace it neither allocates nor waits, so it can be captured in a graph.
- * Lengths, tables, slopes and sinks there are not checked: bad ones give a meaningless result, but
- * never touch memory outside a tensor. */
+/* Devices. A build has at most one kind of GPU. There, every tensor and the workspace lie in its
+ * memory, and a call only queues work on the stream. With a workspace it neither allocates nor
+ * waits, so it can be captured in a graph. Lengths, tables, slopes and sinks there are not checked:
+ * bad ones give a meaningless result, but never touch memory outside a tensor. */
 enum { BANDATTN_CPU = 0, BANDATTN_CUDA = 1, BANDATTN_HIP = 2 };
 
 typedef struct bandattn_options {
@@ -330,7 +330,7 @@ typedef struct bandattn_args {
     bandattn_tensor cu_seqlens_q; /* optional: (B + 1) index, rising from 0 to at most T */
     bandattn_tensor cu_seqlens_k; /* optional: the same for Tk; not with block_table */
     bandattn_tensor block_table;  /* optional: (B, pages of a sequence) index */
-    int32_t ring;
+    int32_t ring;                 /* nonzero: the cache is a ring */
     /* Nonzero: a token's row has the same bits in one prefill, in any chunking of it, and in
      * decode. Steps of fewer than 16 rows on a KV head get slower. */
     int32_t invariant;
@@ -353,8 +353,7 @@ BANDATTN_API bandattn_status bandattn_attention(const bandattn_context *context,
                                                 const bandattn_args *args, bandattn_error *error);
 
 /* The workspace that serves this call, and any call with the same heads, head sizes, types and
- * thread count whose B, Sq (or T) and Sk are no larger. It reads no tensor, so `data` may be NULL.
- */
+ * thread count whose B, Sq (or T) and Sk are no larger. It reads no tensor: `data` may be NULL. */
 BANDATTN_API bandattn_status bandattn_workspace_size(const bandattn_context *context,
                                                      const bandattn_args *args, uint64_t *size,
                                                      bandattn_error *error);
@@ -364,8 +363,7 @@ BANDATTN_API bandattn_status bandattn_workspace_size(const bandattn_context *con
 BANDATTN_API bandattn_status bandattn_check(const bandattn_context *context,
                                             const bandattn_args *args, bandattn_error *error);
 
-/* The same call by the definition, in float64 on one CPU thread: slow, and the standard of truth.
- */
+/* The same call by the definition, in float64 on one CPU thread: slow, but the standard. */
 BANDATTN_API bandattn_status bandattn_reference(const bandattn_args *args, bandattn_error *error);
 
 enum {
@@ -426,7 +424,7 @@ BANDATTN_API bandattn_status bandattn_reference_backward(const bandattn_args *ar
  * join here. A part whose LSE is -inf counts for nothing, whatever its output holds. */
 typedef struct bandattn_merge_args {
     uint32_t struct_size;
-    int32_t count;               /* >= 1 */
+    int32_t count;               /* >= 1; at most 256 on CUDA, and 32 on HIP */
     const bandattn_tensor *outs; /* `count` float tensors in the shape of `out` */
     const bandattn_tensor *lses; /* `count` F32 tensors in the shape of `lse` */
     bandattn_tensor out;         /* (B, Sq, H, Dv) or (T, H, Dv) float */

@@ -57,12 +57,12 @@ static bool read_field(const field *f, PyObject *value, void *member, loans *hel
 
 bool read_device(PyObject *dict, bandattn_options *options, DLDevice *device) {
     PyObject *given = PyDict_GetItemString(dict, "device");
-    int kind = BANDATTN_CPU, index = 0;
+    int gpu = BANDATTN_CPU, index = 0;
     Py_ssize_t stream = 0;
-    if (given && !PyArg_Parse(given, "(iin)", &kind, &index, &stream)) return false;
-    *options = (bandattn_options){sizeof *options, .device = kind, .device_index = index,
+    if (given && !PyArg_Parse(given, "(iin)", &gpu, &index, &stream)) return false;
+    *options = (bandattn_options){sizeof *options, .device = gpu, .device_index = index,
                                   .stream = (void *)stream};
-    *device = (DLDevice){!kind ? kDLCPU : kind == BANDATTN_HIP ? kDLROCM : kDLCUDA, index};
+    *device = (DLDevice){!gpu ? kDLCPU : gpu == BANDATTN_HIP ? kDLROCM : kDLCUDA, index};
     return true;
 }
 

@@ -10,7 +10,7 @@ namespace ba {
 
 /* For head sizes up to WIDTH. */
 template <int WIDTH> struct forward_shape {
-    /* Tiles of 16 rows for a warp. Two would halve its loads from shared memory, but spill. */
+    /* Tiles of 16 rows for a warp. Two would halve its loads, but spill on CUDA. */
     static constexpr int M = 1;
     static constexpr int ROWS = WARPS * M * 16, KEYS = STREAMED<WIDTH, 64>;
     /* The channels whose sums fit in registers. */
