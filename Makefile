@@ -55,11 +55,12 @@ test-package: build .venv/ready
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) CMAKE_ARGS="$(CMAKE_FLAGS)" SKBUILD_BUILD_DIR=build/python \
 		$(BIN)/pytest -q tests/package
 
-# Once as a CPU with the bf16 matrix instructions, and once as one without.
+# Once as a CPU with the bf16 matrix instructions, and once, less the two slowest, as one without.
+ON_ARM = BANDATTN_TEST_SCALE=0.15 OMP_WAIT_POLICY=passive \
+	ctest --test-dir build/aarch64 -j $(JOBS) --output-on-failure
 test-arm: build-aarch64
-	for cpu in max,sve=off cortex-a72; do \
-		QEMU_CPU=$$cpu BANDATTN_TEST_SCALE=0.15 OMP_WAIT_POLICY=passive \
-		ctest --test-dir build/aarch64 -j $(JOBS) --output-on-failure -E example_layer || exit; done
+	QEMU_CPU=max,sve=off $(ON_ARM) -E example_layer
+	QEMU_CPU=cortex-a72 $(ON_ARM) -E 'example_layer|^cases|^cost'
 
 # On the emulator, and on the GPU if there is one. The CPU's kernels must run in these builds too.
 test-cuda test-hip: test-%: build-% .venv/ready

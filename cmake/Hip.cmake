@@ -1,7 +1,8 @@
 # The HIP back end. hipcc is called directly, since CMake's HIP language does not find Debian's ROCm.
 
 find_program(BANDATTN_HIPCC hipcc HINTS ENV ROCM_PATH PATHS /opt/rocm PATH_SUFFIXES bin REQUIRED)
-cmake_path(SET rocm NORMALIZE ${BANDATTN_HIPCC}/../..)
+file(REAL_PATH ${BANDATTN_HIPCC} hipcc) # AMD's packages link to it from /usr/bin
+cmake_path(SET rocm NORMALIZE ${hipcc}/../..)
 find_library(BANDATTN_HIP_RUNTIME amdhip64 HINTS ${rocm}/lib REQUIRED)
 
 if(NOT CMAKE_HIP_ARCHITECTURES)

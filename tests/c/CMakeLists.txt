@@ -51,6 +51,8 @@ if(bandattn_x86 AND NOT BANDATTN_CUDA AND NOT BANDATTN_HIP)
                    SOURCES amx.c avx512_bf16.c backward_amx.c backward_avx512_bf16.c)
   target_include_directories(bandattn_soft_avx512 BEFORE PRIVATE emulation)
   target_include_directories(bandattn_soft_amx BEFORE PRIVATE emulation)
+  # clang-tidy already reads these sources, with the real instructions.
+  set_target_properties(bandattn_soft_avx512 bandattn_soft_amx PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   add_library(soft_cpu OBJECT emulation/amx.c)
   bandattn_library(bandattn_emulated STATIC
     bandattn_common bandattn_no_gpu soft_cpu

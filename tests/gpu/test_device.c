@@ -1,4 +1,4 @@
-/* What only a GPU has: every width of the tensor-core kernels, split decode, workspaces, and
+/* What only a GPU has: every width of the tile kernels, split decode, workspaces, and
  * lengths that the host cannot check. */
 #include "support/accuracy.h"
 #include "support/draw.h"
@@ -137,7 +137,8 @@ static void what_the_host_knows_is_still_checked(void) {
           "\"%s\"", error.message);
 }
 
-/* Device 1 of the emulator has no tensor cores. On hardware it is another GPU, if there is one. */
+/* Device 1 of the emulator has no matrix instructions. On hardware it is another GPU, if there is
+ * one. */
 static void another_device(void) {
     bandattn_context *first = test_context;
     const bandattn_options options = {sizeof options, .device = test_gpu(), .device_index = 1};

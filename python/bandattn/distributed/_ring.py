@@ -16,20 +16,8 @@ from ._partial import attend, for_shard
 from ._plan import Plan, for_queries, make_plan, overlap
 from ._transfer import Transfer, circulate, room_for
 
-_OPTIONS = {
-    *(
-        "causal",
-        "window",
-        "left",
-        "right",
-        "sink_tokens",
-        "chunk",
-        "kv_start",
-        "kv_len",
-        "key_range",
-    ),
-    *("scale", "softcap", "alibi_slopes", "dropout", "seed", "compute"),
-}
+_OPTIONS = {"causal", "window", "left", "right", "sink_tokens", "chunk", "key_range", "kv_start"}
+_OPTIONS |= {"kv_len", "scale", "softcap", "alibi_slopes", "dropout", "seed", "compute"}
 
 
 def _meetings(plan: Plan, keys: range) -> Iterator[tuple[slice, dict[str, Any]]]:

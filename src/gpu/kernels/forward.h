@@ -1,4 +1,4 @@
-/* The forward pass on tensor cores. A block takes a tile of rows on one KV head: over all its keys
+/* The forward pass on tiles. A block takes a tile of rows on one KV head: over all its keys
  * in prefill, and over one split of them in decode. */
 #ifndef BA_GPU_FORWARD_H
 #define BA_GPU_FORWARD_H

@@ -1,4 +1,4 @@
-/* What the kernels without tensor cores share. They work in f32, for any shape on any GPU. A warp
+/* What the kernels without tiles share. They work in f32, for any shape on any GPU. A warp
  * takes one row: its lanes are keys for the scores, and channels for the weighted sums. */
 #ifndef BA_GPU_GENERIC_H
 #define BA_GPU_GENERIC_H

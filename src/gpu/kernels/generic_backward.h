@@ -1,4 +1,4 @@
-/* The backward pass without tensor cores, and the mask's gradient for every path. */
+/* The backward pass without tiles, and the mask's gradient for every path. */
 #ifndef BA_GPU_GENERIC_BACKWARD_H
 #define BA_GPU_GENERIC_BACKWARD_H
 

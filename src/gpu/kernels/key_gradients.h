@@ -1,4 +1,4 @@
-/* The backward pass's second kernel on tensor cores. A block keeps dK and dV of a run of slots in
+/* The backward pass's second kernel on tiles. A block keeps dK and dV of a run of slots in
  * registers, and goes through the rows that see them. Its tiles have a row for each key. */
 #ifndef BA_GPU_KEY_GRADIENTS_H
 #define BA_GPU_KEY_GRADIENTS_H

@@ -1,4 +1,4 @@
-/* The backward pass's first kernel on tensor cores. A block takes a tile of rows over their keys,
+/* The backward pass's first kernel on tiles. A block takes a tile of rows over their keys,
  * as the forward pass does, and leaves their terms and dQ. No two blocks add to one number, here or
  * in the second kernel. That takes seven products for five, and gives the same bits every time. */
 #ifndef BA_GPU_QUERY_GRADIENTS_H
