@@ -50,8 +50,7 @@ struct transfer {
 
 GPU_FN void wait_for_copies() {}
 
-/* ---- Dot products. Their terms may come in any order, so one 16-byte load serves two MFMAs ----
- */
+/* ---- Dot products. Terms may come in any order, so one 16-byte load serves two MFMAs ---- */
 
 template <int WIDTH> GPU_FN chunk load_right(panel<WIDTH> rows, int row, int channel) {
     return *(const chunk *)rows.from(row, channel / 64 * 64)
