@@ -7,6 +7,8 @@ from onnx import helper
 
 _INPUTS = ("Q", "K", "V", "attn_mask", "past_key", "past_value", "nonpad_kv_seqlen")
 
+__all__ = ["evaluator", "runtime"]
+
 
 def _model(
     arrays: tuple[NDArray[Any], ...], keywords: dict[str, Any]
