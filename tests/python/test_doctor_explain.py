@@ -77,6 +77,14 @@ def test_names_and_layouts(tmp_path, name, layout, capsys):
     assert json.loads(capsys.readouterr().out)["kinds"] == ["window one key too wide"]
 
 
+@pytest.mark.parametrize("place", [{"kv_origin": 100}, {"q_len": [4, 5]}])
+def test_readings_start_from_the_true_position(tmp_path, place):
+    offsets = [394, 394] if "kv_origin" in place else [296, 295]
+    early = {"align": None, "q_offset": [n - 1 for n in offsets], "window": 127}
+    found = explain(saved(tmp_path, call(torch.float32, **place, **early)), **INTENDED, **place)
+    assert found.kinds == ["own key hidden"]
+
+
 def bad_file(folder, kind):
     tensors = call(torch.float32, sq=8, sk=8, heads=2)
     path = saved(folder, tensors, "call.npz" if "npz" in kind else "call.safetensors")

@@ -63,6 +63,14 @@ def with_bounds(options: Options) -> Options:
     return own
 
 
+def offset_of(options: Options, sq: int, sk: int) -> Any:
+    """The first query's position: one number, or one for each sequence."""
+    if options.get("align") != "bottom_right":
+        return options.get("q_offset", 0)
+    own = {name: torch.tensor(x) if isinstance(x, list) else x for name, x in options.items()}
+    return own.get("kv_len", own.get("kv_origin", 0) + sk) - own.get("q_len", sq)
+
+
 def visible_by_definition(sq: int, sk: int, options: Options, strict: bool = False) -> Visible:
     """A mask among the options has one bool for each key. `strict` refuses all but the band."""
     band = {name: x for name, x in options.items() if strict or name in BandOptions.__annotations__}

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import track
 
-from ._case import Options, UsageError, visible_by_definition, with_bounds
+from ._case import Options, UsageError, offset_of, visible_by_definition, with_bounds
 from ._check import check as check_kernel
 from ._drawing import keys_in_words, lines_of, save_picture
 from ._explain import explain as explain_file
@@ -65,9 +65,9 @@ def explain(given: Namespace) -> int:
 def _spellings(options: Options, sq: int, sk: int) -> Iterator[str]:
     options = with_bounds(options | {"sink_tokens": options.get("sink_tokens") or None})
     length = options.get("kv_len", options.get("kv_origin", 0) + sk)
-    at_end = options.pop("align", None) == "bottom_right"
     if options.keys() & {"left", "right", "chunk"}:
-        options.setdefault("q_offset", length - options.get("q_len", sq) if at_end else 0)
+        options["q_offset"] = offset_of(options, sq, sk)
+    options.pop("align", None)
     for name in NAMES:
         if (spelled := spell(name, options, sq, sk)) is None:
             yield f"{name:10}  cannot say it without a dense mask"

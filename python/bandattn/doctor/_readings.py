@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import attention
-from ._case import Options
+from ._case import Options, offset_of
 
 _IGNORABLE = {
     "left": "window",
@@ -38,7 +38,7 @@ class Reading:
 
 
 def _changes(o: Options, sq: int, sk: int, dim: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    offset = o.get("q_offset", o.get("kv_len", sk) - sq if o.get("align") == "bottom_right" else 0)
+    offset = offset_of(o, sq, sk)
     if placed := o.keys() & {"left", "right", "chunk", "alibi_slopes"}:
         yield "top-left alignment", {"align": "top_left", "q_offset": None}
         if "kv_len" in o:
