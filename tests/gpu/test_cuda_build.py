@@ -7,22 +7,16 @@ from importlib.metadata import files
 from pathlib import Path
 
 import pytest
+from kernel_names import KERNELS, matrix_kernel
 
 BUILD = Path(__file__).parents[2] / "build" / "cuda"
 LIBRARY = BUILD / "libbandattn.so"
 ARCHITECTURES = ["sm_80", "sm_89", "sm_90"]
-KERNELS = ["attend", "query_gradients", "key_gradients"]
 
 
 def tool(name):
     """From NVIDIA's wheels, since not every toolkit has them."""
     return next(path.locate() for path in files(f"nvidia-cuda-{name}") if path.name == name)
-
-
-def tensor_core_kernel(mangled):
-    """Its name, type and width, or None."""
-    found = re.match(rf"_ZN2ba\d+({'|'.join(KERNELS)})ILi(\d)ELi(\d+)E", mangled)
-    return found and (found[1], {"2": "f16", "3": "bf16"}[found[2]], int(found[3]))
 
 
 def test_no_spills_at_head_sizes_64_and_128():
@@ -33,7 +27,7 @@ def test_no_spills_at_head_sizes_64_and_128():
     spills = {
         (*kernel, architecture): int(stores) + int(loads)
         for name, architecture, stores, loads in re.findall(pattern, reports, re.DOTALL)
-        if (kernel := tensor_core_kernel(name)) and kernel[2] <= 128
+        if (kernel := matrix_kernel(name)) and kernel[2] <= 128
     }
     assert len(spills) == len(KERNELS) * 2 * 2 * len(ARCHITECTURES)
     assert not {kernel for kernel, count in spills.items() if count}
@@ -44,7 +38,7 @@ def test_tensor_core_instructions(architecture):
     command = [tool("cuobjdump"), "-sass", "-arch", architecture, LIBRARY]
     environment = {"NVDISASM_PATH": tool("nvdisasm").parent}
     listing = subprocess.check_output(command, text=True, env=environment)
-    functions = {tensor_core_kernel(code): code for code in listing.split("Function : ")[1:]}
+    functions = {matrix_kernel(code): code for code in listing.split("Function : ")[1:]}
     del functions[None]
     assert len(functions) == 2 * (4 + 3 + 3)
     for (_, dtype, _), code in functions.items():

@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from kernel_names import matrix_kernel
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / "hip"
 LIBRARY = BUILD / "libbandattn.so"
-KERNELS = ["attend", "query_gradients", "key_gradients"]
 MFMA = {
     "gfx90a": {"f16": "v_mfma_f32_16x16x16f16", "bf16": "v_mfma_f32_16x16x16bf16_1k"},
     "gfx942": {"f16": "v_mfma_f32_16x16x16_f16", "bf16": "v_mfma_f32_16x16x16_bf16"},
@@ -21,12 +21,6 @@ MFMA = {
 
 def llvm(tool, *arguments):
     return subprocess.check_output([f"llvm-{tool}-19", *arguments], text=True)
-
-
-def matrix_kernel(mangled):
-    """Its name, type and width, or None."""
-    found = re.match(rf"_ZN2ba\d+({'|'.join(KERNELS)})ILi(\d)ELi(\d+)E", mangled)
-    return found and (found[1], {"2": "f16", "3": "bf16"}[found[2]], int(found[3]))
 
 
 @pytest.fixture(scope="module", params=MFMA)

@@ -44,9 +44,8 @@ template <int32_t T> GPU_KERNEL(THREADS) void multiply_twice(GPU_ARGUMENT(produc
     UNROLL
     for (int slot = 0; slot < SLOTS; slot++) {
         float sum = 0;
-        for_row(second[0], slot, [&](float x, int n) {
-            sum += p.out[row_of(slot) * WIDTH + channel_of(n, place_in_row())] = x;
-        });
+        for_channels(second[0], slot, 0, WIDTH,
+                     [&](float x, int, int e) { sum += p.out[row_of(slot) * WIDTH + e] = x; });
         p.row_sums[row_of(slot)] = row_sum(sum);
     }
 }

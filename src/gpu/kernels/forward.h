@@ -98,10 +98,8 @@ template <int32_t T, int WIDTH> TILE_KERNEL(WIDTH) void attend(GPU_ARGUMENT(job)
             float *to = partial_at(j, tile.seq.index, tile.head, split,
                                    own.i * p.group + own.head % tile.group);
             if (leads) to[0] = max, to[1] = sum;
-            for_row(out[n / SLOTS], n % SLOTS, [&](float x, int i) {
-                const int e = first_channel + channel_of(i, place_in_row());
-                if (e < p.v_dim) to[2 + e] = x;
-            });
+            for_channels(out[n / SLOTS], n % SLOTS, first_channel, p.v_dim,
+                         [&](float x, int, int e) { to[2 + e] = x; });
         } else {
             const float factor = close_row(j, tile.seq, own, max, sum, leads) * dropout_gain(j);
             store_row<T>(out[n / SLOTS], n % SLOTS, factor, p.out, query_row(p.out, tile.seq, own),

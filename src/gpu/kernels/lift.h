@@ -8,7 +8,7 @@
 
 namespace ba {
 
-template <int32_t T> constexpr bool LIFTS = T == BANDATTN_F16 &&FLUSHES_SUBNORMALS;
+template <int32_t T> constexpr bool LIFTS = (T == BANDATTN_F16 && FLUSHES_SUBNORMALS);
 
 /* For weights that are at most 1. */
 template <int32_t T> constexpr float LIFT = LIFTS<T> ? 0x1p15f : 1;

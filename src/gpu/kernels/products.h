@@ -73,6 +73,15 @@ template <int N, class Visit> GPU_FN void for_columns(sums (&c)[N], int slot, Vi
     for_row(c, slot, [&](float &x, int n) { visit(x, column_of(n, place)); });
 }
 
+/* Calls visit(weighted sum, n, channel) for the channels first..last. */
+template <int N, class Visit>
+GPU_FN void for_channels(const sums (&c)[N], int slot, int first, int last, Visit visit) {
+    for_row(c, slot, [&](float x, int n) {
+        const int e = first + channel_of(n, place_in_row());
+        if (e < last) visit(x, n, e);
+    });
+}
+
 template <int N> GPU_FN void scale_row(sums (&c)[N], int slot, float factor) {
     for_row(c, slot, [&](float &x, int) { x *= factor; });
 }
@@ -84,19 +93,14 @@ GPU_FN void store_row(const sums (&c)[N], int slot, float factor, const ba_view 
                       int first, int last) {
     const int64_t step = t.stride[3];
     const auto scaled = [&](int n) { return fmaf(c[n / ELEMENTS].x[n % ELEMENTS], factor, 0); };
-    const auto for_channels = [&](auto store) {
-        for_row(c, slot, [&](float, int n) {
-            const int e = first + channel_of(n, place_in_row());
-            if (e < last) store(n, e);
-        });
-    };
     if (t.dtype == T && step == 2 && !(((uintptr_t)row & 3) | (last & 1)))
-        for_channels([&](int n, int e) {
+        for_channels(c, slot, first, last, [&](float, int n, int e) {
             if (channel_of(n, 0) % 2 == 0)
                 *(uint32_t *)(row + 2 * e) = round_pair<T>(scaled(n), scaled(n + NEXT_CHANNEL));
         });
     else
-        for_channels([&](int n, int e) { store_float(row + e * step, t.dtype, scaled(n)); });
+        for_channels(c, slot, first, last,
+                     [&](float, int n, int e) { store_float(row + e * step, t.dtype, scaled(n)); });
 }
 
 } // namespace ba
