@@ -1,6 +1,7 @@
 /* Seeded random problems against the reference, with guard pages and NaN in unused slots. */
 #include "support/accuracy.h"
 #include "support/draw.h"
+#include "support/plain.h"
 
 static void any_problem(void) {
     for (int seed = 0; seed < trials(700); seed++, free_tensors()) {
@@ -41,7 +42,25 @@ static void long_caches(void) {
     }
 }
 
+/* Small integers make every dot product exact in any type, which leaves the error of the
+ * exponential. Short rows keep it from averaging out. */
+static void the_lse_is_as_exact_in_every_type(void) {
+    for (int32_t dtype = F32; dtype <= BF16; dtype++, free_tensors()) {
+        call c = random_call((sizes){.sq = 256, .sk = 4, .dim = 7, .dtype = dtype});
+        const bandattn_tensor *operands[] = {&c.args.q, &c.args.k};
+        for (int i = 0; i < COUNT(operands); i++)
+            for (int64_t n = 0; n < count_of(operands[i]); n++)
+                put(operands[i], n, (double)random_int(-1, 1));
+        attend(&c);
+        const judge j = judge_of(&c);
+        for (int64_t n = 0; n < count_of(&c.args.lse); n++)
+            CHECK(fabs(get(&c.args.lse, n) - j.lse[n]) <= 5e-7, "lse[%" PRId64 "] is off by %.2g",
+                  n, get(&c.args.lse, n) - j.lse[n]);
+    }
+}
+
 int main(void) {
-    const test tests[] = {TEST(any_problem), TEST(every_remainder), TEST(long_caches)};
+    const test tests[] = {TEST(any_problem), TEST(every_remainder), TEST(long_caches),
+                          TEST(the_lse_is_as_exact_in_every_type)};
     return run_on_every_kernel(tests, COUNT(tests));
 }

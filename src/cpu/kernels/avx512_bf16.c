@@ -34,18 +34,48 @@ INLINE vec load_value(const ba_step *step, const ba_rows *v, int j, int e, int n
     return j < step->first || j >= step->last ? vec_splat(0) : row_load(v, j, e, n);
 }
 
+/* How many of a row's channels can be packed as they are, without a conversion or a tail. */
+INLINE int plain_channels(const ba_rows *rows, int channels, int per_load) {
+    return rows->dtype == BANDATTN_BF16 && rows_are_dense(rows) ? channels / per_load * per_load
+                                                                : 0;
+}
+
+INLINE void pack_keys(const ba_step *step, const ba_rows *k, int dim, float *panel) {
+    const int plain = plain_channels(k, dim, PAIR);
+    for (int j = step->first; j < step->last; j++) {
+        const uint16_t *from = (const uint16_t *)row_at(k, j, 0);
+        float *to = panel + j * panel_stride(words_of(dim));
+        for (int d = 0; d < plain; d += PAIR)
+            vec_store(to + d / 2, vec_load(from + d));
+        for (int d = plain; d < dim; d += PAIR)
+            vec_store(to + d / 2, _mm512_castsi512_ps(load_channels(step, k, j, d, dim - d)));
+    }
+}
+
+INLINE void pack_values(const ba_step *step, const ba_rows *v, int v_dim, float *panel) {
+    const int plain = plain_channels(v, v_dim, VEC);
+    for (int j = step->first / 2 * 2; j < step->last; j += 2) {
+        float *to = panel + j / 2 * panel_stride(v_dim);
+        int e = 0;
+        if (j >= step->first && j + 1 < step->last) {
+            const uint16_t *even = (const uint16_t *)row_at(v, j, 0);
+            const uint16_t *odd = (const uint16_t *)row_at(v, j + 1, 0);
+            for (; e < plain; e += VEC) {
+                const __m512i low =
+                    _mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)(even + e)));
+                vec_store(to + e, vec_xor(_mm512_castsi512_ps(low), vec_load_bf16(odd + e)));
+            }
+        }
+        for (; e < v_dim; e += VEC)
+            vec_store(to + e, join_lines(load_value(step, v, j, e, v_dim - e),
+                                         load_value(step, v, j + 1, e, v_dim - e)));
+    }
+}
+
 static void stage(const ba_tile *tile, const ba_step *step, const ba_rows *k, const ba_rows *v) {
     scratch *s = step->scratch;
-    const int dim = tile->dim, v_dim = tile->v_dim;
-    for (int j = step->first; j < step->last; j++)
-        for (int d = 0; d < dim; d += PAIR)
-            vec_store(s->keys + j * panel_stride(words_of(dim)) + d / 2,
-                      _mm512_castsi512_ps(load_channels(step, k, j, d, dim - d)));
-    for (int j = step->first / 2 * 2; j < step->last; j += 2)
-        for (int e = 0; e < v_dim; e += VEC)
-            vec_store(values_of(tile, s) + j / 2 * panel_stride(v_dim) + e,
-                      join_lines(load_value(step, v, j, e, v_dim - e),
-                                 load_value(step, v, j + 1, e, v_dim - e)));
+    pack_keys(step, k, tile->dim, s->keys);
+    pack_values(step, v, tile->v_dim, values_of(tile, s));
 }
 
 INLINE int turns_of(const ba_tile *tile, key_span keys) {

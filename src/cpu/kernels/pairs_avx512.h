@@ -60,15 +60,6 @@ static __attribute__((unused)) void pack_queries(const ba_tile *tile, const ba_r
     }
 }
 
-/* 2^x for x <= 0 within 9e-5, which is far below the rounding to bf16 that follows. */
-INLINE vec rough_exp2(vec x) {
-    x = vec_max(vec_splat(-200), x);
-    const vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-    vec y = vec_fma(vec_splat(0.0770676211f), f, vec_splat(0.227644354f)); /* minimax on [0, 1] */
-    y = vec_fma(y, f, vec_splat(0.695116937f));
-    return _mm512_scalef_ps(vec_fma(y, f, vec_splat(1)), x);
-}
-
 /* Rounds two weights to bf16 and joins them in each lane. Integer operations do it without the
  * shuffle port. They may lose a NaN, which the row's sum keeps. */
 INLINE vec join_weights(vec even, vec odd) {
@@ -93,8 +84,7 @@ static __attribute__((unused)) vec weigh_column(const ba_tile *tile, const ba_st
         vec weight[2];
         UNROLL
         for (int i = 0; i < 2; i++) {
-            weight[i] =
-                rough_exp2(vec_mul(vec_sub(vec_load(scores + (j + i) * c.width), pivot), to_log2));
+            weight[i] = weight_of(vec_load(scores + (j + i) * c.width), pivot, to_log2);
             sum[i] = vec_add(sum[i], weight[i]);
             weight[i] = after_dropout(weight[i], factors, j + i);
         }

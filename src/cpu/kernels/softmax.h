@@ -4,7 +4,9 @@
 
 #include "cpu/kernels/rows.h"
 
-/* 2^x for x <= 0, within 2e-7. It is exactly 1 at 0, exactly 0 from -126.5 down, and keeps NaN. */
+/* 2^x for x <= 0, within 2e-7. It is exactly 1 at 0, exactly 0 from -126.5 down, and keeps NaN.
+ * Kernels that round their weights to bf16 need that accuracy too, since the LSE is not rounded. */
+#ifndef VEC_HAS_EXP2
 INLINE vec vec_exp2(vec x) {
     /* The sum rounds x to an integer and leaves it, with the exponent's bias, in the low bits. */
     const vec magic = vec_splat(0x1.8p23f + 127);
@@ -18,6 +20,7 @@ INLINE vec vec_exp2(vec x) {
     y = vec_fma(y, f, vec_splat(1));
     return vec_mul(y, vec_shift_to_exponent(rounded));
 }
+#endif
 
 /* tanh(z) / z for |z| <= BA_TANH_LIMIT, as a minimax ratio of two quartics in z^2. Leaving the
  * factor z to the caller keeps small scores whole under a huge cap. */

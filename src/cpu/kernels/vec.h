@@ -3,7 +3,7 @@
  *   vec, VEC                  VEC lanes of f32
  *   vec_max(a, b), vec_min    NaN if b is; if only a is, NaN or b
  *   vec_if_less(a, b, x, y)   a < b ? x : y
- *   vec_shift_to_exponent(x)  the bits of x, shifted left by 23
+ *   vec_shift_to_exponent(x)  the bits of x, shifted left by 23; or vec_exp2 itself
  *   vec_multiply_wide         the two halves of the product of each lane's bits with a number
  *   vec_sum4(to, a, b, c, d)  the sums of the lanes of a, b, c and d, stored as four floats
  *   vec_transpose(v)          of VEC vectors, in place

@@ -44,8 +44,18 @@ INLINE void vec_multiply_wide(vec x, uint32_t by, vec *high, vec *low) {
     *low = _mm512_mask_blend_ps(0xaaaa, even, _mm512_moveldup_ps(odd));
 }
 
-INLINE vec vec_shift_to_exponent(vec x) {
-    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(x), 23));
+/* As in softmax.h, in three operations fewer: VREDUCEPS gives x - floor(x), and VSCALEFPS
+ * multiplies by 2^floor(x). */
+#define VEC_HAS_EXP2
+INLINE vec vec_exp2(vec x) {
+    x = vec_max(vec_splat(-200), x);
+    const vec f = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    /* Minimax on [0, 1]. */
+    vec y = vec_fma(vec_splat(0.00186713261f), f, vec_splat(0.00901702512f));
+    y = vec_fma(y, f, vec_splat(0.0557999164f));
+    y = vec_fma(y, f, vec_splat(0.240164444f));
+    y = vec_fma(y, f, vec_splat(0.693151295f));
+    return _mm512_scalef_ps(vec_fma(y, f, vec_splat(1)), x);
 }
 
 INLINE void vec_sum4(float *to, vec a, vec b, vec c, vec d) {
