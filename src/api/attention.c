@@ -16,9 +16,7 @@ bandattn_status bandattn_workspace_size(const bandattn_context *context, const b
     ba_call call;
     BA_TRY(ba_resolve_context(context, &c, error));
     BA_TRY(ba_check_sizes(args, ba_purpose_on(&c), &call, error));
-    if (!size) return BA_BAD_VALUE("size is NULL: it must point at where the result goes");
-    *size = workspace_size(&c, &call.problem);
-    return BANDATTN_OK;
+    return ba_report_workspace_size(workspace_size(&c, &call.problem), size, error);
 }
 
 bandattn_status bandattn_attention(const bandattn_context *context, const bandattn_args *args,

@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 
+#include "core/size.h"
+
 static const char *const dtype_names[] = {"", "f32", "f16", "bf16", "f64", "bool", "i32", "i64"};
 enum { DTYPE_COUNT = sizeof dtype_names / sizeof *dtype_names };
 
@@ -45,6 +47,7 @@ bandattn_status ba_check_shape(const bandattn_tensor *t, const ba_role *role,
     if (t->rank > role->rank || t->rank < (role->broadcasts ? 0 : role->rank))
         return BA_BAD_VALUE("%s has rank %d: it must have rank %d%s, %s", name, t->rank, role->rank,
                             role->broadcasts ? " or less" : "", role->axes);
+    int64_t elements = 1;
     for (int axis = 0; axis < t->rank; axis++) {
         const int64_t size = t->shape[axis], wanted = role->shape[role->rank - t->rank + axis];
         if (size < 0 || size > BA_MAX_POSITION)
@@ -55,7 +58,14 @@ bandattn_status ba_check_shape(const bandattn_tensor *t, const ba_role *role,
                                 shape_text(t->shape, t->rank, false).chars,
                                 role->broadcasts ? "broadcast to" : "be", role->axes,
                                 shape_text(role->shape, role->rank, true).chars);
+        elements = ba_size_product(elements, ba_max(size, 1));
     }
+    /* Strides of 0 let a tensor be larger than memory. Under this limit, no product of its sizes
+     * wraps in a back end. None multiplies the sizes of an input that broadcasts. */
+    if (elements == BA_TOO_LARGE && !role->broadcasts)
+        return BA_BAD_VALUE(
+            "%s has shape (%s): the product of its nonzero sizes must be under 2^56", name,
+            shape_text(t->shape, t->rank, false).chars);
     return BANDATTN_OK;
 }
 

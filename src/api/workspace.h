@@ -5,12 +5,27 @@
 #include <stdlib.h>
 
 #include "api/context.h"
+#include "core/size.h"
+
+static inline bandattn_status ba_check_workspace_size(size_t needed, bandattn_error *error) {
+    if (needed < (size_t)BA_TOO_LARGE) return BANDATTN_OK;
+    return BA_BAD_VALUE("these shapes need a workspace of 2^56 bytes or more: split the batch");
+}
+
+static inline bandattn_status ba_report_workspace_size(size_t needed, uint64_t *size,
+                                                       bandattn_error *error) {
+    if (!size) return BA_BAD_VALUE("size is NULL: it must point at where the result goes");
+    BA_TRY(ba_check_workspace_size(needed, error));
+    *size = needed;
+    return BANDATTN_OK;
+}
 
 /* `query` names the function that reports the size. A GPU's back end allocates for itself. */
 static inline bandattn_status ba_get_workspace(const bandattn_context *context,
                                                const bandattn_args *args, size_t needed,
                                                const char *query, void **workspace,
                                                bandattn_error *error) {
+    BA_TRY(ba_check_workspace_size(needed, error));
     if (args->workspace && args->workspace_size < needed)
         return BA_BAD_VALUE("workspace_size is %" PRIu64
                             ": this call needs %zu bytes in this context, as %s reports",

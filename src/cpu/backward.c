@@ -16,6 +16,7 @@ typedef struct job {
     const ba_problem *p;
     const ba_gradients *g;
     const ba_backward_kernel *kernel;
+    const ba_kernel *decode;
     ba_sequence *sequences;
     ba_chain *chains;
     int64_t chain_count;
@@ -47,7 +48,9 @@ static ba_backward_worker lay_out_worker(const job *j, ba_arena *arena) {
 
 static void lay_out(job *j, int max_isa, int32_t threads, ba_arena *arena) {
     const ba_problem *p = j->p;
-    j->kernel = ba_choose_kernels(max_isa, p->compute).backward;
+    const ba_kernels kernels = ba_choose_kernels(max_isa, p->compute);
+    j->kernel = kernels.backward;
+    j->decode = kernels.decode;
     ba_arena one = {0};
     lay_out_worker(j, &one);
     j->worker_bytes = one.used;
@@ -57,14 +60,14 @@ static void lay_out(job *j, int max_isa, int32_t threads, ba_arena *arena) {
     const int64_t tiles = tokens * p->group / j->kernel->tile_rows + count;
     j->sequences = ba_take(arena, count, sizeof *j->sequences);
     j->chains = ba_take(arena, count * p->kv_heads, sizeof *j->chains);
-    j->progress = ba_take(arena, tiles * p->kv_heads, sizeof *j->progress);
+    j->progress = ba_take(arena, ba_size_product(tiles, p->kv_heads), sizeof *j->progress);
     j->sink_sums = ba_take(arena, count * p->heads, sizeof *j->sink_sums);
     j->workers = ba_take(arena, threads, j->worker_bytes);
 
     /* The sums for dK and dV go with the workers or with the chains, whichever are fewer. */
     const int64_t by_worker = threads * ba_summed_keys(slots);
-    const int64_t by_chain =
-        p->kv_heads * (slots * (p->packed_keys ? 1 : p->batch) + count * ba_summed_keys(0));
+    const int64_t by_chain = ba_size_product(p->kv_heads, slots * (p->packed_keys ? 1 : p->batch) +
+                                                              count * ba_summed_keys(0));
     j->worker_sums = by_worker < by_chain ? ba_summed_keys(slots) * ba_summed_channels(p) : 0;
     j->key_sums =
         ba_take(arena, ba_min(by_worker, by_chain) * ba_summed_channels(p), sizeof(float));
@@ -93,6 +96,7 @@ static int64_t make_chains(job *j) {
             *chain = (ba_chain){
                 .seq = seq,
                 .head = head,
+                .recomputes = !j->g->merged && ba_runs_on_decode(p, j->decode, seq),
                 .tiles = ba_max(ba_ceil_div(seq->q_size * p->group, j->kernel->tile_rows), 1),
                 .progress = progress,
                 .before = distance && n >= distance ? chain - distance : NULL,

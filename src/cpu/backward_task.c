@@ -116,6 +116,11 @@ static void empty_rows_outside_band(const run *r) {
     }
 }
 
+static bool trusts_lse(const run *r, int n) {
+    return r->w->g->merged ||
+           (!r->chain->recomputes && ba_trusts_lse(per_row(r, &r->w->p->lse, n)));
+}
+
 /* Sets each row's weights from its LSE, and says whether all of those can be trusted. */
 static bool weigh_by_lse(const run *r) {
     const ba_backward_worker *w = r->w;
@@ -124,7 +129,7 @@ static bool weigh_by_lse(const run *r) {
         const double lse = per_row(r, &w->p->lse, n);
         ba_row_weights weights = ba_weights_of_lse(&w->scoring, lse, sink_of(r, n));
         if (!w->q_at[n]) weights = ba_no_weights(weights.sink_share);
-        if (!w->q_at[n] || w->g->merged || ba_trusts_lse(lse))
+        if (!w->q_at[n] || trusts_lse(r, n))
             set_weights(w, n, weights);
         else
             trusted = false;
@@ -134,15 +139,19 @@ static bool weigh_by_lse(const run *r) {
 
 static void weigh_by_measuring(run *r) {
     const ba_backward_worker *w = r->w;
+    float *deltas = r->chain->recomputes ? w->delta : NULL;
     for (int n = 0; n < r->walk.tile.rows; n++) {
         w->max[n] = -INFINITY;
         w->sum[n] = 0;
+        if (deltas) deltas[n] = 0;
     }
-    r->step.state = (ba_state){w->max, w->sum, NULL};
+    r->step.state = (ba_state){w->max, w->sum, deltas};
     walk_keys(r, true);
-    for (int n = 0; n < r->walk.rows; n++)
-        if (w->q_at[n] && !ba_trusts_lse(per_row(r, &w->p->lse, n)))
-            set_weights(w, n, ba_weights_of_sum(&w->scoring, w->max[n], w->sum[n], sink_of(r, n)));
+    for (int n = 0; n < r->walk.rows; n++) {
+        if (!w->q_at[n] || trusts_lse(r, n)) continue;
+        set_weights(w, n, ba_weights_of_sum(&w->scoring, w->max[n], w->sum[n], sink_of(r, n)));
+        if (deltas) deltas[n] = (float)(deltas[n] * exp2((double)w->shift[n]));
+    }
 }
 
 /* Packs the rows and finds what their steps need. `sink_share` ends as the row's part of d_sinks.

@@ -19,6 +19,10 @@ typedef _Atomic int64_t ba_progress;
 typedef struct ba_chain {
     const ba_sequence *seq;
     int64_t head, tiles;
+    /* The decode kernel rounds its scores otherwise than the backward kernel. With its LSE and its
+     * output's delta, a row of dS would not sum to zero, and dQ would gain a multiple of the mean
+     * key. So the softmax and delta of such a sequence are computed again. */
+    bool recomputes;
     _Atomic int64_t drawn;   /* how many tiles have been taken */
     ba_progress *progress;   /* per tile */
     struct ba_chain *before; /* one that adds to the same d_mask, and must finish first */

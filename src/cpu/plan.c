@@ -40,10 +40,8 @@ static double tile_cost(const ba_problem *p, const ba_sequence_plan *plan, int64
 /* Sets the kernel, the tiles, and their cost for one head each. */
 static void cut_tiles(const ba_problem *p, const ba_kernels *kernels, ba_sequence_plan *plan) {
     const int64_t rows = plan->seq.q_len * p->group;
-    /* Only the prefill kernels give a row the same arithmetic whatever rows are beside it, and only
-     * they draw dropout. */
-    const bool few = !p->invariant && !p->dropout.on && rows <= kernels->decode->tile_rows;
-    plan->kernel = few ? kernels->decode : kernels->prefill;
+    plan->kernel =
+        ba_runs_on_decode(p, kernels->decode, &plan->seq) ? kernels->decode : kernels->prefill;
     if (!rows) return;
     const int64_t size =
         ba_clamp(rows / ba_ceil_div(WANTED_TILES, p->kv_heads), MIN_TILE_ROWS, INT32_MAX);

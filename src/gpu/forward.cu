@@ -58,10 +58,10 @@ static void forward(queue &device, job j, void *workspace) {
 } // namespace ba
 
 size_t ba_gpu_forward_workspace(const ba_problem *p) {
-    const int64_t rows = ba::fits_tiles(*p) ? p->batch * p->kv_heads * ba::most_splits(*p) *
-                                                  ba::most_decoded_rows(*p)
-                                            : 0;
-    return sizeof(float) * (size_t)(rows * (p->v_dim + 2)) + ba::WORKSPACE_ALIGNMENT;
+    const int64_t rows = ba_size_product(p->batch * p->kv_heads, ba::most_decoded_rows(*p));
+    const int64_t row_bytes = (int64_t)sizeof(float) * ba::most_splits(*p) * (p->v_dim + 2);
+    return (size_t)ba_size_product(rows, ba::fits_tiles(*p) ? row_bytes : 0) +
+           ba::WORKSPACE_ALIGNMENT;
 }
 
 bandattn_status ba_gpu_forward(const ba_device *device, const ba_problem *p, void *workspace,

@@ -3,6 +3,7 @@
 #define BA_GPU_JOB_H
 
 #include "core/row_weights.h"
+#include "core/size.h"
 #include "gpu/gpu.h"
 
 namespace ba {

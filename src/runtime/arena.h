@@ -1,9 +1,9 @@
 /* Carves a workspace into cache-line-aligned pieces. Run over a NULL base, the same code measures
- * the workspace, so size and layout cannot disagree. */
+ * the workspace, so size and layout cannot disagree. The measure saturates at BA_TOO_LARGE. */
 #ifndef BA_RUNTIME_ARENA_H
 #define BA_RUNTIME_ARENA_H
 
-#include "core/base.h"
+#include "core/size.h"
 
 #define BA_LINE 64
 
@@ -19,7 +19,8 @@ static inline ba_arena ba_arena_on(void *memory) {
 
 static inline void *ba_take(ba_arena *arena, int64_t count, size_t size) {
     void *piece = arena->base ? arena->base + arena->used : NULL;
-    arena->used += ((size_t)count * size + BA_LINE - 1) / BA_LINE * BA_LINE;
+    const int64_t bytes = ba_round_up(ba_size_product(count, (int64_t)size), BA_LINE);
+    arena->used = (size_t)ba_size_sum((int64_t)arena->used, bytes);
     return piece;
 }
 

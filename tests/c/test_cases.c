@@ -337,6 +337,42 @@ static void partial_tiles_stay_in_bounds(void) {
     }
 }
 
+/* The size queries read only shapes, so nothing but their own checks bounds them. */
+static void sizes_never_wrap(void) {
+    typedef bandattn_status query(const bandattn_context *, const bandattn_args *, uint64_t *,
+                                  bandattn_error *);
+    query *queries[] = {bandattn_workspace_size, bandattn_backward_workspace_size};
+    for (int seed = 0; seed < 20000; seed++) {
+        seed_random((uint64_t)seed);
+        int64_t size[5]; /* B, Sq, Sk, H and D */
+        for (int axis = 0; axis < COUNT(size); axis++)
+            size[axis] = (INT64_C(1) << random_int(1, axis == 4 ? 10 : 31)) - 1;
+        if (!seed) memcpy(size, (int64_t[]){1 << 20, 1, INT32_MAX, 8192, 64}, sizeof size);
+        const int64_t kv_heads = seed % 2 ? 1 : size[3];
+        bandattn_args a = BANDATTN_ARGS_INIT;
+        a.q = (bandattn_tensor){
+            .dtype = BF16, .rank = 4, .shape = {size[0], size[1], size[3], size[4]}};
+        a.k = a.v = (bandattn_tensor){
+            .dtype = BF16, .rank = 4, .shape = {size[0], size[2], kv_heads, size[4]}};
+        const double rows =
+            fmax((double)size[1] * (double)size[3], (double)size[2] * (double)kv_heads);
+        const double elements = (double)size[0] * rows * (double)size[4];
+        for (int n = 0; n < COUNT(queries); n++) {
+            uint64_t bytes = 0;
+            bandattn_error error;
+            const bandattn_status status = queries[n](test_context, &a, &bytes, &error);
+            if (status)
+                CHECK(elements > 0x1p44 && status == BANDATTN_BAD_VALUE &&
+                          strstr(error.message, "2^56"),
+                      "%s", error.message);
+            else /* the backward pass keeps a number for each query head at least */
+                CHECK(elements <= 0x1p56 && bytes < UINT64_C(1) << 56 &&
+                          bytes >= (uint64_t)(n * size[0] * size[3]),
+                      "%g elements need %" PRIu64 " bytes", elements, bytes);
+        }
+    }
+}
+
 int main(void) {
     const test tests[] = {TEST(position),
                           TEST(edges_of_the_band),
@@ -349,6 +385,7 @@ int main(void) {
                           TEST(decode_with_a_left_bound),
                           TEST(window_counts_its_own_key),
                           TEST(offset_keeps_the_cached_prefix),
-                          TEST(partial_tiles_stay_in_bounds)};
+                          TEST(partial_tiles_stay_in_bounds),
+                          TEST(sizes_never_wrap)};
     return run_on_every_kernel(tests, COUNT(tests));
 }

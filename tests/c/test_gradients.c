@@ -49,8 +49,33 @@ static void large_scores(void) {
     }
 }
 
+/* What all keys have in common cancels in dQ, but only if delta comes from the same weights as dS.
+ * Up to 15 rows on a KV head, the forward pass runs on another kernel than the backward pass. */
+static void keys_with_a_common_offset(void) {
+    const int shapes[][2] = {{1, 1}, {1, 4}, {5, 3}, {16, 1}}; /* tokens, and heads in a group */
+    for (int n = 0; n < 3 * COUNT(shapes); n++, free_tensors()) {
+        const int *shape = shapes[n / 3], kv_heads = 32 / (shape[0] * shape[1]);
+        call c = random_call((sizes){.sq = shape[0],
+                                     .sk = 300,
+                                     .heads = (int64_t)kv_heads * shape[1],
+                                     .kv_heads = kv_heads});
+        if (n % 3 == 1) c.args.compute = BF16;
+        if (n % 3 == 2) {
+            c.args.sinks = TENSOR(F32, PLAIN, c.args.q.shape[2]);
+            fill(&c.args.sinks, 15);
+        }
+        const bandattn_tensor q = slice(c.args.q, 3, 0, 1), k = slice(c.args.k, 3, 0, 1);
+        fill(&q, 4);
+        for (int64_t j = 0; j < count_of(&k); j++)
+            put(&k, j, get(&k, j) + 40);
+        const bandattn_gradients all = all_gradients(&c);
+        bandattn_gradients d = {sizeof d, .d_out = all.d_out, .d_q = all.d_q};
+        check_gradients_without_slack(&c, &d);
+    }
+}
+
 int main(void) {
     const test tests[] = {TEST(any_problem), TEST(chains_of_several_tiles), TEST(every_remainder),
-                          TEST(large_scores)};
+                          TEST(large_scores), TEST(keys_with_a_common_offset)};
     return run_on_every_kernel(tests, COUNT(tests));
 }

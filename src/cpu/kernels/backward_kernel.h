@@ -35,7 +35,8 @@ typedef struct ba_backward_kernel {
     void (*dot_rows)(const ba_tile *tile, const ba_rows *a, const ba_rows *b, float *dots);
     /* Packs the tile's rows into the scratch memory, and clears its sums for dQ. */
     void (*load)(const ba_tile *tile, const ba_rows *q, const ba_rows *d_out, void *scratch);
-    /* A forward step without values: it changes only the state's `max` and `sum`. */
+    /* A forward step with dP in place of the values. If the state has an `out`, that is one
+     * accumulator per row, which ends as delta times the softmax's denominator. No dropout. */
     void (*measure)(const ba_tile *tile, const ba_step *step);
     void (*step)(const ba_tile *tile, const ba_step *step, const ba_backward_step *back);
     void (*store_queries)(const ba_tile *tile, void *scratch, float scale, const ba_rows *d_q);

@@ -131,19 +131,27 @@ static void measure(const ba_tile *tile, const ba_step *step) {
     const scratch s = scratch_in(step->scratch, tile);
     const vec to_log2 = vec_splat(tile->scoring.to_log2);
     prefetcher ahead = {0};
+    float *deltas = step->state.out;
     pack(s.k, &step->k, (key_span){step->first, step->last}, tile->dim, false, 1);
+    if (deltas) pack(s.v, &step->v, (key_span){step->first, step->last}, tile->v_dim, false, 1);
     for (int row = 0; row < tile->rows; row += STRIP_ROWS) {
         const column strip = column_at(tile, row);
         const key_span keys = keys_of_strip(step, &s, strip);
         if (keys.first == keys.last) continue;
-        dot_strip(s.scores, s.k, s.q_turned, strip, widened(keys, KEY_STEP), &ahead);
+        const key_span all = widened(keys, KEY_STEP);
+        dot_strip(s.scores, s.k, s.q_turned, strip, all, &ahead);
+        if (deltas) dot_strip(s.d_weights, s.v, s.d_out_turned, strip, all, &ahead);
         for (column c = strip; c.lane < c.width; c.row += VEC, c.lane += VEC) {
-            vec decay, sum = vec_splat(0);
+            vec decay, sum = vec_splat(0), delta = vec_splat(0);
             const vec pivot = score_column(tile, step, c, keys, s.bias, s.scores + c.lane, &decay);
-            for (int j = keys.first; j < keys.last; j++)
-                sum = vec_add(sum,
-                              weight_of(vec_load(s.scores + j * c.width + c.lane), pivot, to_log2));
+            for (int j = keys.first; j < keys.last; j++) {
+                const ptrdiff_t at = j * c.width + c.lane;
+                const vec weight = weight_of(vec_load(s.scores + at), pivot, to_log2);
+                sum = vec_add(sum, weight);
+                if (deltas) delta = vec_fma(weight, vec_load(s.d_weights + at), delta);
+            }
             add_to_sums(step, c, decay, sum);
+            if (deltas) vec_store(deltas + c.row, vec_fma(vec_load(deltas + c.row), decay, delta));
         }
     }
 }

@@ -119,16 +119,18 @@ static void tally_row(const judge *j, const tallies *t, int64_t b, int64_t i, in
 }
 
 static void compare_with(const char *name, const bandattn_tensor *got, const bandattn_tensor *exact,
-                         const tally *t, int32_t type) {
+                         const tally *t, int32_t type, bool with_slack) {
     if (!got->dtype) return;
     const double *wanted = exact->data;
     double plain = 0;
-    for (int64_t n = 0, count = count_of(got); n < count; n++)
+    for (int64_t n = 0, count = count_of(got); n < count; n++) {
         plain = fmax(plain, fabs(rounded(t->plain[n], type) - wanted[n]));
+        if (!with_slack) t->slack[n] = DBL_MIN;
+    }
     compare(name, got, wanted, t->slack, 3 * plain);
 }
 
-void check_gradients(call *c, bandattn_gradients *d) {
+static void judge_gradients(call *c, bandattn_gradients *d, bool with_slack) {
     attend(c);
     differentiate(c, d);
     const bandattn_args *a = &c->args;
@@ -153,9 +155,13 @@ void check_gradients(call *c, bandattn_gradients *d) {
     key_terms *keys = TENSOR(F64, PLAIN, j.sk, sizeof *keys / sizeof(double)).data;
     for (int64_t n = 0; n < j.batch * j.sq * j.heads; n++)
         tally_row(&j, &t, n / j.heads / j.sq, n / j.heads % j.sq, n % j.heads, keys);
-    compare_with("d_q", &d->d_q, &exact.d_q, &t.q, j.type);
-    compare_with("d_k", &d->d_k, &exact.d_k, &t.k, j.type);
-    compare_with("d_v", &d->d_v, &exact.d_v, &t.v, j.type);
-    compare_with("d_sinks", &d->d_sinks, &exact.d_sinks, &t.sinks, j.type);
-    compare_with("d_mask", &d->d_mask, &exact.d_mask, &t.mask, j.type);
+    compare_with("d_q", &d->d_q, &exact.d_q, &t.q, j.type, with_slack);
+    compare_with("d_k", &d->d_k, &exact.d_k, &t.k, j.type, with_slack);
+    compare_with("d_v", &d->d_v, &exact.d_v, &t.v, j.type, with_slack);
+    compare_with("d_sinks", &d->d_sinks, &exact.d_sinks, &t.sinks, j.type, with_slack);
+    compare_with("d_mask", &d->d_mask, &exact.d_mask, &t.mask, j.type, with_slack);
 }
+
+void check_gradients(call *c, bandattn_gradients *d) { judge_gradients(c, d, true); }
+
+void check_gradients_without_slack(call *c, bandattn_gradients *d) { judge_gradients(c, d, false); }
