@@ -52,6 +52,19 @@ AVX512 static double fma_avx512(void) { FMA_LOOP(64, 24, "+v"); }
 AVX2 static void read_avx2(const char *data, size_t size) { READ_LOOP(32); }
 AVX512 static void read_avx512(const char *data, size_t size) { READ_LOOP(64); }
 
+__attribute__((target("avx512f,avx512bf16"))) static double multiply_pairs(void) {
+    enum { SUMS = 24 };
+    __m512 x = {0}, sum[SUMS] = {{0}};
+    for (int turn = 0; turn < TURNS; turn++) {
+        UNROLL
+        for (int i = 0; i < SUMS; i++) {
+            sum[i] = _mm512_dpbf16_ps(sum[i], __extension__(__m512bh) x, __extension__(__m512bh) x);
+            __asm__ volatile("" : "+v"(sum[i]), "+v"(x));
+        }
+    }
+    return 2.0 * TURNS * SUMS * 32;
+}
+
 __attribute__((target("amx-tile,amx-bf16"))) static double multiply_tiles(void) {
     static const uint8_t config[64] = {
         [0] = 1,   [16] = 64, [18] = 64, [20] = 64, [22] = 64, [24] = 64,
@@ -85,17 +98,26 @@ static const struct {
 #if defined(__x86_64__)
     [BANDATTN_ISA_AVX2] = {fma_avx2, read_avx2},
     [BANDATTN_ISA_AVX512] = {fma_avx512, read_avx512},
-    [BANDATTN_ISA_AMX] = {multiply_tiles, read_avx512},
+    [BANDATTN_ISA_AMX] = {fma_avx512, read_avx512},
 #endif
     [BANDATTN_ISA_NEON] = {fma_portable, read_portable},
 };
 
-double bench_compute_ceiling(int isa, int threads) {
+double bench_compute_ceiling(int isa, bool bf16, int threads) {
+    double (*compute)(void) = loops[isa].compute;
+#if defined(__x86_64__)
+    if (bf16 && isa == BANDATTN_ISA_AMX) compute = multiply_tiles;
+    if (bf16 && isa == BANDATTN_ISA_AVX512 && __builtin_cpu_is("amd") &&
+        __builtin_cpu_supports("avx512bf16"))
+        compute = multiply_pairs;
+#else
+    (void)bf16;
+#endif
     const double start = bench_seconds();
     double flop = 0;
 #pragma omp parallel for num_threads(threads) reduction(+ : flop)
     for (int thread = 0; thread < threads; thread++)
-        flop += loops[isa].compute();
+        flop += compute();
     return flop / (bench_seconds() - start);
 }
 

@@ -2,12 +2,15 @@
 #ifndef BENCH_CEILING_H
 #define BENCH_CEILING_H
 
+#include <stdbool.h>
+
 #include "bandattn.h"
 
 double bench_seconds(void);
 
-/* FLOP/s of a loop on registers alone: bf16 tiles for BANDATTN_ISA_AMX, and else f32 FMA. */
-double bench_compute_ceiling(int isa, int threads);
+/* FLOP/s of a loop on registers alone: f32 FMA, or with `bf16` AMX or VDPBF16PS where it is faster.
+ */
+double bench_compute_ceiling(int isa, bool bf16, int threads);
 
 /* Bytes/s of a streaming read of a buffer far larger than any cache. */
 double bench_read_ceiling(int isa, int threads);

@@ -213,12 +213,12 @@ int main(int argc, char **argv) {
     const long keys = s.window ? (long)ba_min(s.sk, s.window + s.sq - 1) : s.sk;
     const double bytes = (double)(s.b * keys * s.hk * (s.d + s.dv) * ba_dtype_size(s.dtype));
     const bool streams = s.sq <= 16;
-    const int isa = info.isa == BANDATTN_ISA_AMX && s.dtype != BANDATTN_BF16 ? BANDATTN_ISA_AVX512
-                                                                             : (int)info.isa;
+    const int isa = (int)info.isa;
 
     double times[MAX_ROUNDS], of_compute[MAX_ROUNDS], of_reads[MAX_ROUNDS];
     for (long round = 0; round < s.rounds; round++) {
-        const double compute = bench_compute_ceiling(isa, info.num_threads);
+        const double compute =
+            bench_compute_ceiling(isa, s.dtype == BANDATTN_BF16, info.num_threads);
         const double reads = streams ? bench_read_ceiling(isa, info.num_threads) : INFINITY;
         times[round] = seconds_per_call(&own);
         of_compute[round] = flop / times[round] / compute;

@@ -17,22 +17,21 @@ _ceilings = ctypes.CDLL(str(Path(__file__).parents[1] / "build/release/bench/lib
 _ceilings.bench_compute_ceiling.restype = _ceilings.bench_read_ceiling.restype = ctypes.c_double
 
 
-def _rate(loop: Callable[[int, int], float], isa: str, threads: int) -> float:
+def _rate(loop: Callable[..., float], *arguments: int) -> float:
+    isa = _ISAS.index(bandattn.info().isa)
     time.sleep(SETTLE)
-    loop(_ISAS.index(isa), threads)  # wakes the threads
-    return loop(_ISAS.index(isa), threads)
+    loop(isa, *arguments)  # wakes the threads
+    return loop(isa, *arguments)
 
 
 def compute_ceiling(dtype: str, threads: int) -> float:
-    """FLOP/s of AMX for bf16 where there is AMX, and else of f32 FMA."""
-    isa = bandattn.info().isa
-    isa = "avx512" if isa == "amx" and dtype != "bf16" else isa
-    return _rate(_ceilings.bench_compute_ceiling, isa, threads)
+    """FLOP/s of the fastest multiply-add that this CPU has for the type."""
+    return _rate(_ceilings.bench_compute_ceiling, dtype == "bf16", threads)
 
 
 def read_ceiling(threads: int) -> float:
     """Bytes/s."""
-    return _rate(_ceilings.bench_read_ceiling, bandattn.info().isa, threads)
+    return _rate(_ceilings.bench_read_ceiling, threads)
 
 
 def cpu_name() -> str:
