@@ -3,8 +3,42 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
 
 def band_of(causal: bool, window_size: Sequence[int]) -> dict[str, Any]:
     """Both ends are inclusive, a negative one is none, and `causal` overrides the right one."""
     left, right = (None if bound < 0 else bound for bound in window_size[:2])
     return {"left": left, "right": 0 if causal else right, "align": "bottom_right"}
+
+
+def refuse(**lacking: object) -> None:
+    """Takes the arguments that have no translation. None and False mean that one is not set."""
+    for name, value in lacking.items():
+        if value is not None and value is not False:
+            raise ValueError(f"{name} is set: bandattn does not have it, so leave it out")
+
+
+def per_tensor_scale(name: str, scale: Tensor | float | None) -> float:
+    """Engines expand one number to (B, Hk)."""
+    if scale is None:
+        return 1.0
+    values = set(scale.flatten().tolist()) if isinstance(scale, Tensor) else {scale}
+    if len(values) > 1:
+        raise ValueError(f"{name} holds {len(values)} different numbers: they must all be the same")
+    return float(next(iter(values), 1.0))
+
+
+def per_token(values: Tensor | int, cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """Gives each packed token its sequence's value, and 0 to those past the last sequence."""
+    device = cu_seqlens.device
+    each = torch.as_tensor(values, device=device).expand(len(cu_seqlens) - 1)
+    ends = cu_seqlens[1:].contiguous()
+    sequence = torch.bucketize(torch.arange(tokens, device=device), ends, right=True)
+    return torch.nn.functional.pad(each, (0, 1))[sequence]
+
+
+def index_in_sequence(cu_seqlens: Tensor, tokens: int) -> Tensor:
+    rows = torch.arange(tokens, device=cu_seqlens.device)
+    return rows - per_token(cu_seqlens[:-1], cu_seqlens, tokens)

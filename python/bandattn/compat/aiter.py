@@ -1,7 +1,7 @@
 """AITER's attention functions on bandattn.
 
 Arguments that only steer its GPU kernels change nothing here: `deterministic`, `how_v3_bf16_cvt`,
-`num_splits`, `min_seqlen_q` and the maximum lengths.
+`num_splits` and the maximum lengths.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from .. import attention
-from .._attention import check
-from ._flash_style import band_of
+from ._flash_style import band_of, index_in_sequence, per_tensor_scale, per_token, refuse
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "unified_attention"]
 
 Result = Tensor | tuple[Tensor, ...]
+# Takes a sequence's rows in q and its number of keys.
+_BiasOf = Callable[[range, int], Tensor]
 
 
 def _options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,52 +39,65 @@ def _result(out: Tensor, lse: Tensor, return_lse: bool, return_attn_probs: bool)
 
 
 def _biased(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor | None,
-    options: dict[str, Any],
-    bias_of: Callable[[range, int], Tensor],
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, options: dict[str, Any], bias_of: _BiasOf
 ) -> tuple[Tensor, Tensor]:
-    """A packed call with a dense bias, which only dense queries take: one sequence at a time.
-
-    `bias_of` gets a sequence's rows in q and its number of keys.
-    """
-    with torch.no_grad():
-        check(q, k, v, **options)
-    options, given = dict(options), out
-    starts, key_starts = options.pop("cu_seqlens_q"), options.pop("cu_seqlens_k", None)
-    # A call that sees no key fills the rows that no sequence owns.
-    out, lse = attention(
-        q,
-        k,
-        v,
-        return_lse=True,
-        out=out,
-        cu_seqlens_q=starts,
-        cu_seqlens_k=key_starts,
-        **{**options, "q_len": 0},
-    )
-    if out.requires_grad:  # the backward pass reads these, so the sequences go into copies
-        out, lse = (out.clone() if given is None else given), lse.clone()
+    """A packed call with a dense bias, which only dense queries take: one sequence at a time."""
+    # A call that sees no key checks the arguments, and gives the rows past the last sequence.
+    unseeing: dict[str, Any] = options | {"q_len": 0}
+    blank, blank_lse = attention(q, k, v, return_lse=True, out=out, **unseeing)
+    options = dict(options)
+    starts, key_starts = options.pop("cu_seqlens_q").tolist(), options.pop("cu_seqlens_k", None)
     per_sequence = [
         name
         for name, rank in {"q_len": 1, "kv_len": 1, "block_table": 2, "alibi_slopes": 2}.items()
         if getattr(options.get(name), "ndim", 0) == rank
     ]
-    for b, (first, last) in enumerate(pairwise(starts.tolist())):
+    outs, lses = [], []
+    for b, (begin, end) in enumerate(pairwise(starts)):
         own = options | {name: options[name][b : b + 1] for name in per_sequence}
-        keys, values = k, v
+        keys, values, kv_len = k, v, int(own["kv_len"])
         if key_starts is not None:
-            keys, values = (
-                x[None, key_starts[b] : key_starts[b + 1]][:, : int(own["kv_len"])] for x in (k, v)
-            )
-        mask = bias_of(range(first, last), int(own["kv_len"]))
-        rows = slice(first, last)
-        _, lse[None, :, rows] = attention(
-            q[None, rows], keys, values, return_lse=True, out=out[None, rows], mask=mask, **own
-        )
-    return out, lse
+            keys, values = (x[None, key_starts[b] :][:, :kv_len] for x in (k, v))
+        own["mask"] = bias_of(range(begin, end), kv_len)
+        own["out"] = None if out is None else torch.empty_like(out[None, begin:end])
+        part, lse = attention(q[None, begin:end], keys, values, return_lse=True, **own)
+        outs.append(part[0])
+        lses.append(lse[0])
+    rest = slice(starts[-1], None)
+    return torch.cat([*outs, blank[rest]]), torch.cat([*lses, blank_lse[:, rest]], 1)
+
+
+def _covers_all_rows(q_len: Tensor, rows: int) -> bool:
+    """False also where reading the lengths would wait for a GPU or break a compiled graph."""
+    readable = type(q_len) is Tensor and q_len.is_cpu and not torch.compiler.is_compiling()
+    return readable and sum(q_len.tolist()) == rows
+
+
+def _packed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor | None,
+    options: dict[str, Any],
+    bias_of: _BiasOf | None,
+    factor: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """AITER leaves the rows of `out` that no sequence computes, while `attention` zeroes them."""
+    starts, q_len = options["cu_seqlens_q"], options["q_len"]
+    target = out
+    if out is not None and (bias_of or factor != 1 or not _covers_all_rows(q_len, len(q))):
+        # The factor comes before the rounding to 16 bits, which could overflow without it.
+        widened = factor != 1 and out.itemsize == 2
+        target = torch.empty_like(out, dtype=torch.float32 if widened else None)
+    if bias_of:
+        result, lse = _biased(q, k, v, target, options, bias_of)
+    else:
+        result, lse = attention(q, k, v, return_lse=True, out=target, **options)
+    if out is None or target is out:
+        return result, lse
+    computed = index_in_sequence(starts, len(q)) < per_token(q_len, starts, len(q))
+    scaled = result if factor == 1 else result * factor
+    return out.copy_(torch.where(computed[:, None, None].to(out.device), scaled, out)), lse
 
 
 def flash_attn_func(
@@ -110,6 +124,12 @@ def flash_attn_func(
     q_len, kv_len = (None if x is None else x.diff() for x in (cu_seqlens_q, cu_seqlens_kv))
     out, lse = attention(q, k, v, return_lse=True, mask=bias, q_len=q_len, kv_len=kv_len, **options)
     return _result(out, lse, return_lse, return_attn_probs)
+
+
+def _varlen_bias(bias: Tensor, tokens: int, kv_len: Tensor) -> _BiasOf:
+    if bias.ndim != 2 or len(bias) != tokens or (kv_len > bias.shape[1]).any():
+        raise ValueError(f"bias has shape {tuple(bias.shape)}: it must be (T, max_seqlen_k)")
+    return lambda rows, keys: bias[rows.start : rows.stop, :keys]
 
 
 def flash_attn_varlen_func(
@@ -140,31 +160,36 @@ def flash_attn_varlen_func(
 ) -> Result:
     """The padded lengths say where sequences start, and the plain ones how long they are.
 
-    `bias` has a row for each packed query, and a column for each key of its sequence.
+    `bias` has a row for each packed query, and a column for each key of its sequence. Sequences of
+    at most `min_seqlen_q` queries are skipped: their rows of `out` stay, as padding does.
     """
+    if block_table is not None and cu_seqlens_k_padded is not None:
+        raise ValueError("cu_seqlens_k_padded and block_table are both set: give only one")
+    q_len, kv_len = cu_seqlens_q.diff(), cu_seqlens_k.diff()
+    if min_seqlen_q > 0:
+        q_len = q_len.masked_fill((q_len > 0) & (q_len <= min_seqlen_q), 0)
     options: dict[str, Any] = _options(locals()) | {
         "softcap": max(logits_soft_cap, 0),
         "cu_seqlens_q": cu_seqlens_q if cu_seqlens_q_padded is None else cu_seqlens_q_padded,
-        "q_len": cu_seqlens_q.diff(),
-        "kv_len": cu_seqlens_k.diff(),
+        "q_len": q_len,
+        "kv_len": kv_len,
         "block_table": block_table,
         "cu_seqlens_k": cu_seqlens_k_padded,
     }
     if block_table is None and cu_seqlens_k_padded is None:
         options["cu_seqlens_k"] = cu_seqlens_k
-    if bias is None:
-        out, lse = attention(q, k, v, return_lse=True, out=out, **options)
-    elif bias.ndim == 2 and len(bias) == len(q) and (options["kv_len"] <= bias.shape[1]).all():
-        out, lse = _biased(
-            q, k, v, out, options, lambda rows, keys: bias[rows.start : rows.stop, :keys]
+    bias_of = None if bias is None else _varlen_bias(bias, len(q), kv_len)
+    return _result(*_packed(q, k, v, out, options, bias_of), return_lse, return_attn_probs)
+
+
+def _bias_among_queries(qq_bias: Tensor, q_len: Tensor) -> _BiasOf:
+    if qq_bias.ndim != 2 or (q_len > min(qq_bias.shape)).any():
+        raise ValueError(
+            f"qq_bias has shape {tuple(qq_bias.shape)}: it must cover max_seqlen_q squared"
         )
-    else:
-        raise ValueError(f"bias has shape {tuple(bias.shape)}: it must be (T, max_seqlen_k)")
-    return _result(out, lse, return_lse, return_attn_probs)
-
-
-def _factor(scale: Tensor | None) -> float:
-    return 1.0 if scale is None else float(scale)
+    return lambda rows, keys: torch.nn.functional.pad(
+        qq_bias[: len(rows), : len(rows)], (keys - len(rows), 0)
+    )
 
 
 def unified_attention(
@@ -192,38 +217,32 @@ def unified_attention(
     shuffled_kv_cache: bool = False,
     skip_reduce: bool = False,
 ) -> Tensor:
-    """Causal attention of packed queries over a paged cache. It fills and returns `out`."""
-    lacking = {
-        "q_scales": q_scales is not None,
-        "shuffled_kv_cache": shuffled_kv_cache,
-        "skip_reduce": skip_reduce,
-    }
-    for name, is_set in lacking.items():
-        if is_set:
-            raise ValueError(f"{name} is set: bandattn does not have it, so leave it out")
+    """Causal attention of packed queries over a paged cache. It fills and returns `out`.
+
+    `seqused_k` counts the sequences, and rows past the last one stay as they are.
+    """
+    refuse(
+        q_scales=q_scales, shuffled_kv_cache=bool(shuffled_kv_cache), skip_reduce=bool(skip_reduce)
+    )
     if not causal:
         raise ValueError("causal is False: unified_attention is always causal")
+    descale = per_tensor_scale("q_descale", q_descale) * per_tensor_scale("k_descale", k_descale)
+    divisor = per_tensor_scale("output_scale", output_scale)
+    if divisor == 0:
+        raise ValueError("output_scale is 0: the result is divided by it")
+    starts = cu_seqlens_q[: len(seqused_k) + 1]
+    q_len = starts.diff()
     options = {
         **band_of(causal, window_size),
-        "scale": softmax_scale * _factor(q_descale) * _factor(k_descale),
+        "scale": softmax_scale * descale,
         "softcap": max(softcap, 0),
         "alibi_slopes": alibi_slopes,
         "sinks": sinks,
-        "cu_seqlens_q": cu_seqlens_q,
-        "block_table": block_table,
+        "cu_seqlens_q": starts,
+        "q_len": q_len,
+        "block_table": block_table[: len(seqused_k)],
         "kv_len": seqused_k,
     }
-    factor = _factor(v_descale) / _factor(output_scale)
-    if qq_bias is None:
-        attention(q, k, v, out=out, **options)
-    elif qq_bias.ndim == 2 and (cu_seqlens_q.diff() <= min(qq_bias.shape)).all():
-
-        def among_new_tokens(rows: range, keys: int) -> Tensor:
-            return torch.nn.functional.pad(qq_bias[: len(rows), : len(rows)], (keys - len(rows), 0))
-
-        _biased(q, k, v, out, options, among_new_tokens)
-    else:
-        raise ValueError(
-            f"qq_bias has shape {tuple(qq_bias.shape)}: it must cover max_seqlen_q squared"
-        )
-    return out if factor == 1 else out.mul_(factor)
+    bias_of = None if qq_bias is None else _bias_among_queries(qq_bias, q_len)
+    factor = per_tensor_scale("v_descale", v_descale) / divisor
+    return _packed(q, k, v, out, options, bias_of, factor)[0]
