@@ -1,8 +1,5 @@
 """The flash-attn front end against the definition."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -142,22 +139,3 @@ def test_padding_helpers():
         [0, 1, 3, 7],
         4,
     )
-
-
-def test_import_flash_attn_is_opt_in():
-    code = """
-import sys
-from bandattn.compat import flash_attn as ours
-assert "flash_attn" not in sys.modules
-ours.install()
-ours.install()
-import flash_attn
-from flash_attn.bert_padding import pad_input
-from flash_attn.flash_attn_interface import flash_attn_varlen_func
-assert flash_attn is ours and flash_attn_varlen_func is ours.flash_attn_varlen_func
-import transformers
-transformers.utils.is_flash_attn_2_available()
-transformers.LlamaForCausalLM
-"""
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr

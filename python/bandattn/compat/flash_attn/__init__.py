@@ -1,8 +1,11 @@
-"""flash-attn 2's functions. After `install()`, `import flash_attn` gives this module."""
+"""flash-attn 2's functions, with version 3's in `hopper` and version 4's in `cute`.
+
+After `install()`, `import flash_attn` gives this module.
+"""
 
 import sys
 
-from . import bert_padding, flash_attn_interface
+from . import bert_padding, cute, flash_attn_interface, hopper, layers, ops
 from .bert_padding import (
     index_first_axis,
     index_first_axis_residual,
@@ -41,9 +44,18 @@ __all__ = [
 
 
 def install() -> None:
-    """Make `import flash_attn` give this module, for the rest of this process."""
-    this = sys.modules[__name__]
-    if sys.modules.setdefault("flash_attn", this) is not this:
-        raise RuntimeError("another flash_attn is already imported: call install() before that")
-    sys.modules["flash_attn.bert_padding"] = bert_padding
-    sys.modules["flash_attn.flash_attn_interface"] = flash_attn_interface
+    """Serve `import flash_attn` and `import flash_attn_interface`, for the rest of this process."""
+    # Each submodule is listed, or the import system would load a second copy under the new name.
+    submodules = (
+        *(bert_padding, flash_attn_interface, cute, cute.interface),
+        *(layers, layers.rotary, ops, ops.triton, ops.triton.rotary),
+    )
+    served = {
+        "flash_attn": sys.modules[__name__],
+        "flash_attn_interface": hopper,
+        **{"flash_attn" + module.__name__.removeprefix(__name__): module for module in submodules},
+    }
+    for name, module in served.items():
+        if sys.modules.get(name, module) is not module:
+            raise RuntimeError(f"another {name} is already imported: call install() before that")
+    sys.modules.update(served)

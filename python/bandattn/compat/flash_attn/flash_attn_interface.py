@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import append, attention, rotary
-from ..._attention import check
+from ... import attention
 from .._flash_style import band_of
+from ._cache import append_to_cache
+from ._stacked import unstack
 
 Result = Tensor | tuple[Tensor, ...]
 
@@ -38,14 +39,6 @@ def _attend(given: Mapping[str, Any], q: Tensor, k: Tensor, v: Tensor, **form: A
         return *_with_lse(q, k, v, options), q.new_empty(0)
     out: Tensor = attention(q, k, v, **options)
     return out
-
-
-def _unstack(name: str, stacked: Tensor, count: int) -> tuple[Tensor, ...]:
-    if stacked.shape[-3:-2] != (count,):
-        raise ValueError(
-            f"{name} has shape {tuple(stacked.shape)}: it must be (..., {count}, heads, channels)"
-        )
-    return stacked.unbind(-3)
 
 
 def flash_attn_func(
@@ -76,7 +69,7 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
-    return _attend(locals(), q, *_unstack("kv", kv, 2))
+    return _attend(locals(), q, *unstack("kv", kv, 2))
 
 
 def flash_attn_qkvpacked_func(
@@ -90,7 +83,7 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
-    return _attend(locals(), *_unstack("qkv", qkv, 3))
+    return _attend(locals(), *unstack("qkv", qkv, 3))
 
 
 def flash_attn_varlen_func(
@@ -135,7 +128,7 @@ def flash_attn_varlen_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
-    k, v = _unstack("kv", kv, 2)
+    k, v = unstack("kv", kv, 2)
     return _attend(locals(), q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
 
 
@@ -152,7 +145,7 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
-    return _attend(locals(), *_unstack("qkv", qkv, 3), cu_seqlens_q=cu_seqlens)
+    return _attend(locals(), *unstack("qkv", qkv, 3), cu_seqlens_q=cu_seqlens)
 
 
 def flash_attn_with_kvcache(
@@ -177,36 +170,10 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Result:
     """Appends k and v at `cache_seqlens`, then attends. A refused call writes nothing."""
-    options = _options(locals())
+    given = dict(locals())
     if cache_batch_idx is not None and block_table is not None:
         raise ValueError("cache_batch_idx and block_table are both set: give only one")
-    if cache_batch_idx is not None:  # each row of the cache is one page
-        block_table = cache_batch_idx[:, None]
-    elif block_table is None:
-        k_cache, v_cache = k_cache[: len(q)], v_cache[: len(q)]
-    whole = k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
-    at = whole if cache_seqlens is None else cache_seqlens
-    options.update(block_table=block_table, kv_start=cache_leftpad, kv_len=at)
-
-    if k is not None and v is not None and cache_seqlens is not None:
-        options["kv_len"] = at + k.shape[1]
-        check(q, k_cache, v_cache, **options)
-        if rotary_cos is not None and rotary_sin is not None:
-            k = rotary(k, rotary_cos, rotary_sin, at=at, interleaved=rotary_interleaved)
-            # Without a bound every query turns by the same angle, as the heads of one token do.
-            bounded = options["left"] is not None or options["right"] is not None
-            tokens = q if bounded else q.flatten(1, 2)[:, None]
-            q = rotary(tokens, rotary_cos, rotary_sin, at=at, interleaved=rotary_interleaved).view(
-                q.shape
-            )
-        elif rotary_cos is not None or rotary_sin is not None:
-            raise ValueError("only one of rotary_cos and rotary_sin is given: give both")
-        append(k_cache, v_cache, k, v, at=at, block_table=block_table)
-    elif any(x is not None for x in (k, v, rotary_cos, rotary_sin)):
-        raise ValueError(
-            "k, v or rotary angles are given: that needs all of k, v and cache_seqlens"
-        )
-
+    q, k_cache, v_cache, options = append_to_cache(given, _options(given), block_table)
     if return_softmax_lse:
         return _with_lse(q, k_cache, v_cache, options)
     out: Tensor = attention(q, k_cache, v_cache, **options)

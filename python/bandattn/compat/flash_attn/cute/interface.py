@@ -1,0 +1,150 @@
+"""The functions of flash-attn 4. Those that attend always give `(out, lse)`.
+
+Arguments that only steer its GPU kernels change nothing here: `num_splits`, `pack_gqa`,
+`deterministic`, `min_seqlen_k` and the maximum lengths.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .... import attention
+from ..._flash_style import band_of, refuse
+from .._cache import capacity
+from .._combine import combine
+from .._qv import check_qv, with_qv
+
+__all__ = ["flash_attn_combine", "flash_attn_func", "flash_attn_varlen_func"]
+
+_LACKING = (
+    *("gather_kv_indices", "score_mod", "score_mod_bwd", "mask_mod"),
+    *("block_sparse_tensors", "block_sparse_tensors_bwd"),
+)
+_MLA_HEAD_SIZE = 512
+
+
+def _band(causal: bool, window_size: Sequence[int | None]) -> dict[str, Any]:
+    """None is no bound, and two bounds with a negative sum are no window."""
+    left, right = window_size[0], 0 if causal else window_size[1]
+    if left is not None and right is not None and left + right < 0:
+        left = right = None
+    if min(left or 0, right or 0) < 0:
+        raise ValueError(
+            f"window_size is {tuple(window_size)}: flash-attn 4 counts a negative bound from the "
+            "query's other side, which bandattn does not have. Give None for no bound"
+        )
+    return band_of(causal, [-1 if bound is None else bound for bound in (left, right)])
+
+
+def _attend(given: Mapping[str, Any], **form: Any) -> tuple[Tensor, Tensor]:
+    refuse(**{name: given.get(name) for name in _LACKING})
+    refuse(aux_tensors=given["aux_tensors"] or None, aux_scalars=given["aux_scalars"] or None)
+    q, k, v, qv = (given[name] for name in ("q", "k", "v", "qv"))
+    # The original's MLA kernel lays out the LSE with the heads last.
+    shared_latent = k is v and v.shape[-1] == _MLA_HEAD_SIZE
+    heads_last = qv is not None or shared_latent
+    if q is None and qv is not None and (k is None or shared_latent):
+        q, k, qv = qv, v, None
+    elif q is None or k is None:
+        raise ValueError("q or k is None: give both, or give qv alone")
+    elif shared_latent and qv is not None:
+        raise ValueError("q and qv are both given and k is v: flash-attn 4 would ignore q")
+    check_qv(q, v, qv)
+    out, lse = attention(
+        *with_qv(q, k, v, qv, is_cache=given.get("page_table") is not None),
+        return_lse=True,
+        scale=given["softmax_scale"],
+        softcap=abs(given["softcap"] or 0.0),  # c * tanh(x / c) is even in c
+        sinks=given["learnable_sink"],
+        **_band(given["causal"], given["window_size"]),
+        **form,
+    )
+    return out, lse.mT.contiguous() if heads_last else lse
+
+
+def flash_attn_func(
+    q: Tensor | None,
+    k: Tensor | None,
+    v: Tensor,
+    qv: Tensor | None = None,
+    gather_kv_indices: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int | None] = (None, None),
+    learnable_sink: Tensor | None = None,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    score_mod: Callable[..., Any] | None = None,
+    score_mod_bwd: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    aux_tensors: Sequence[Tensor] | None = None,
+    aux_scalars: Sequence[Any] | None = None,
+    block_sparse_tensors: object = None,
+    block_sparse_tensors_bwd: object = None,
+    return_lse: bool = False,
+) -> tuple[Tensor, Tensor]:
+    return _attend(locals())
+
+
+def flash_attn_varlen_func(
+    q: Tensor | None,
+    k: Tensor | None,
+    v: Tensor,
+    qv: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    min_seqlen_k: int | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    gather_kv_indices: Tensor | None = None,
+    page_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int | None] = (None, None),
+    learnable_sink: Tensor | None = None,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    score_mod: Callable[..., Any] | None = None,
+    score_mod_bwd: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    block_sparse_tensors: object = None,
+    aux_tensors: Sequence[Tensor] | None = None,
+    aux_scalars: Sequence[Any] | None = None,
+    return_lse: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Queries and keys are each packed or dense, and the keys may be paged."""
+    if page_table is not None and cu_seqlens_k is not None:
+        raise ValueError("cu_seqlens_k and page_table are both set: give the lengths as seqused_k")
+    whole_table = page_table is not None and seqused_k is None
+    return _attend(
+        locals(),
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        block_table=page_table,
+        q_len=seqused_q,
+        kv_len=capacity(v, page_table) if whole_table else seqused_k,
+    )
+
+
+def flash_attn_combine(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    cu_seqlens: Tensor | None = None,
+    seqused: Tensor | None = None,
+    varlen_batch_idx: Tensor | None = None,
+    return_lse: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """Merges (splits, B, S, H, Dv) or (splits, T, H, Dv) outputs by their LSEs."""
+    refuse(cu_seqlens=cu_seqlens, seqused=seqused, varlen_batch_idx=varlen_batch_idx)
+    out, lse = combine(out_partial, lse_partial, out, out_dtype)
+    return out, lse if return_lse else None
