@@ -42,9 +42,9 @@ def _biased(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, options: dict[str, Any], bias_of: _BiasOf
 ) -> tuple[Tensor, Tensor]:
     """A packed call with a dense bias, which only dense queries take: one sequence at a time."""
-    # A call that sees no key checks the arguments, and gives the rows past the last sequence.
-    unseeing: dict[str, Any] = options | {"q_len": 0}
-    blank, blank_lse = attention(q, k, v, return_lse=True, out=out, **unseeing)
+    # A call without queries checks the arguments, and gives the rows past the last sequence.
+    no_queries: dict[str, Any] = options | {"q_len": 0}
+    blank, blank_lse = attention(q, k, v, return_lse=True, out=out, **no_queries)
     options = dict(options)
     starts, key_starts = options.pop("cu_seqlens_q").tolist(), options.pop("cu_seqlens_k", None)
     per_sequence = [

@@ -15,6 +15,16 @@ def capacity(k_cache: Tensor, block_table: Tensor | None) -> int:
     return k_cache.shape[1] * (1 if block_table is None else block_table.shape[-1])
 
 
+def _table_rows(table: Tensor, rows: Tensor) -> Tensor:
+    try:
+        return table.index_select(0, rows)
+    except IndexError as error:
+        raise ValueError(
+            f"cache_batch_idx is {rows.tolist()}: it must list rows of page_table, "
+            f"which has {len(table)}"
+        ) from error
+
+
 def _rotated(given: Mapping[str, Any], options: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
     """Gives q and the new keys."""
     q, starts = given["q"], given.get("cu_seqlens_q")
@@ -44,7 +54,7 @@ def append_to_cache(
     at, rows = given["cache_seqlens"], given["cache_batch_idx"]
     starts, new_starts = given.get("cu_seqlens_q"), given.get("cu_seqlens_k_new")
     if rows is not None:  # without a table, each row of the cache is one page
-        block_table = rows[:, None] if block_table is None else block_table.index_select(0, rows)
+        block_table = rows[:, None] if block_table is None else _table_rows(block_table, rows)
     elif block_table is None:
         batch = len(q) if starts is None else len(starts) - 1
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]

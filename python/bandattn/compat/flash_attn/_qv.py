@@ -19,7 +19,7 @@ def check_qv(q: Tensor, v: Tensor, qv: Tensor | None) -> None:
 
 def _adjacent(v: Tensor, k: Tensor) -> bool:
     """Whether each row of k follows its row of v in one buffer, as in an engine's MLA cache."""
-    return (
+    return bool(
         not (torch.compiler.is_compiling() or k.requires_grad or v.requires_grad)
         and v.untyped_storage() is k.untyped_storage()
         and (v.dtype, v.stride()) == (k.dtype, k.stride())

@@ -10,7 +10,8 @@ def _pair_axis(interleaved: bool) -> int:
 
 def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
     half = x.shape[-1] // 2
-    return x.unflatten(-1, (half, 2) if interleaved else (2, half)).unbind(_pair_axis(interleaved))
+    paired: Tensor = x.unflatten(-1, (half, 2) if interleaved else (2, half))
+    return paired.unbind(_pair_axis(interleaved))
 
 
 def _channels(a: Tensor, b: Tensor, interleaved: bool) -> Tensor:

@@ -22,4 +22,4 @@ def split_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
             "heads of qkv"
         )
     kv_heads = (heads - num_heads_q) // 2
-    return qkv.split([num_heads_q, kv_heads, kv_heads], 2)
+    return tuple(qkv.split([num_heads_q, kv_heads, kv_heads], 2))

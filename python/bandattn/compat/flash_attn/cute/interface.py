@@ -52,15 +52,15 @@ def _attend(given: Mapping[str, Any], **form: Any) -> tuple[Tensor, Tensor]:
     elif shared_latent and qv is not None:
         raise ValueError("q and qv are both given and k is v: flash-attn 4 would ignore q")
     check_qv(q, v, qv)
-    out, lse = attention(
-        *with_qv(q, k, v, qv, is_cache=given.get("page_table") is not None),
-        return_lse=True,
-        scale=given["softmax_scale"],
-        softcap=abs(given["softcap"] or 0.0),  # c * tanh(x / c) is even in c
-        sinks=given["learnable_sink"],
+    q, k, v = with_qv(q, k, v, qv, is_cache=given.get("page_table") is not None)
+    options: dict[str, Any] = {
         **_band(given["causal"], given["window_size"]),
+        "scale": given["softmax_scale"],
+        "softcap": abs(given["softcap"] or 0.0),  # c * tanh(x / c) is even in c
+        "sinks": given["learnable_sink"],
         **form,
-    )
+    }
+    out, lse = attention(q, k, v, return_lse=True, **options)
     return out, lse.mT.contiguous() if heads_last else lse
 
 
