@@ -2,6 +2,7 @@
 
 from ._attention import attention, reference, weights
 from ._cache import append, rotary
+from ._calls import call_count
 from ._core import version as __version__
 from ._merge import merge
 from ._ranges import KeyRanges, key_ranges
@@ -13,6 +14,7 @@ __all__ = [
     "__version__",
     "append",
     "attention",
+    "call_count",
     "info",
     "key_ranges",
     "merge",

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import lend
+from ._arrays import lend, refuse_tangents
 
 _ALIGNMENTS = {"top_left": 1, "bottom_right": 2}
 _COMPUTE_TYPES = {"float32": 1, "f32": 1, "float16": 2, "f16": 2, "bfloat16": 3, "bf16": 3}
@@ -20,7 +20,8 @@ def _flag(name: str, value: object) -> bool:
 def _number(name: str, value: Any) -> object:
     if isinstance(value, bool):
         raise TypeError(f"{name} is {value}: it must be a number")
-    if getattr(value, "requires_grad", False):
+    if hasattr(value, "requires_grad"):  # a number has no derivative, in either mode
+        refuse_tangents([value])
         lend(name, value)
     return value
 

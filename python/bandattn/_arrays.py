@@ -13,26 +13,47 @@ from . import _core
 # NumPy asks for huge pages by itself, from this size on.
 _FRESH_FROM_THE_SYSTEM = 4 << 20
 
+FORWARD_MODE = (
+    "bandattn has no forward-mode derivative (jvp, jacfwd, hessian, dual tensors): use vjp, jacrev "
+    "or grad. Under sdpa.route(), PyTorch takes such calls"
+)
+
 
 def _is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def refuse_tangents(values: Iterable[Any]) -> None:
+    """For calls that autograd does not see, which would drop a tangent without a word."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return
+    from ._torch_private import in_forward_mode
+
+    for value in values if in_forward_mode() else ():
+        if _is_tensor(value) and torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
+            raise NotImplementedError(FORWARD_MODE)
+
+
 def needs_operator(first: object, arguments: Iterable[object]) -> bool:
-    """Whether torch must see the call: for autograd, autocast, or a compiler or tracer. Other calls
-    skip its dispatcher, which takes longer than a short decode step."""
+    """Whether torch must see the call: for autograd, autocast, a transform, a compiler or a tracer.
+    Other calls skip its dispatcher, which takes longer than a short decode step."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(first, torch.Tensor):
+        refuse_tangents(arguments)
         return False
+    if torch.compiler.is_compiling() or type(first) is not torch.Tensor or first.is_meta:
+        return True
+    from ._torch_private import count_dispatch_modes, in_forward_mode, in_transform
+
     return bool(
-        torch.compiler.is_compiling()
-        or type(first) is not torch.Tensor
-        or first.is_meta
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments))
+        torch.is_autocast_enabled("cpu" if first.is_cpu else "cuda")
+        or count_dispatch_modes()
+        or in_transform()
+        or in_forward_mode()
+        or torch.jit.is_tracing()
+        or (torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in arguments))
     )
 
 

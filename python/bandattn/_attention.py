@@ -6,19 +6,20 @@ import numpy as np
 
 from . import _core
 from ._arguments import convert
-from ._arrays import draw_seed, empty, lse_shape, needs_operator, require_arrays
+from ._arrays import draw_seed, empty, lse_shape, needs_operator, refuse_tangents, require_arrays
 from ._calls import forward
 from ._types import Alignment, AnyArray, Array, DType, Options, PerSequence, Values
 
 
-def _run(name: str, arguments: dict[str, Any]) -> Any:
+def run(name: str, arguments: dict[str, Any], **autograd: Any) -> Any:
+    """Runs "attention" or "reference". `autograd` has the options of the operator's `call`."""
     if arguments.get("dropout") and arguments.get("seed") is None:
         require_arrays(arguments, "q")
         arguments["seed"] = draw_seed(arguments["q"])
     if needs_operator(arguments["q"], arguments.values()):
         from .ops._attention import call
 
-        return call(name, arguments)
+        return call(name, arguments, **autograd)
     return forward(name, arguments)
 
 
@@ -134,7 +135,7 @@ def attention(
         ValueError: A shape, length or option breaks a rule. Nothing has been written.
         TypeError: An argument has the wrong type. Nothing has been written.
     """
-    return _run("attention", dict(locals()))  # type: ignore[no-any-return]
+    return run("attention", dict(locals()))  # type: ignore[no-any-return]
 
 
 @overload
@@ -168,7 +169,7 @@ def reference(
 ) -> Array | tuple[Array, Array]:
     """`attention` by the definition: slow, and in float64, which it also takes and returns."""
     arguments = {"q": q, "k": k, "v": v, "return_lse": return_lse, "out": out, **options}
-    return _run("reference", arguments)  # type: ignore[no-any-return]
+    return run("reference", arguments)  # type: ignore[no-any-return]
 
 
 def weights(q: Array, k: AnyArray, *, scores: bool = False, **options: Unpack[Options]) -> Array:
@@ -179,6 +180,7 @@ def weights(q: Array, k: AnyArray, *, scores: bool = False, **options: Unpack[Op
     and for packed queries it is (H, T, Sk). It has no gradient.
     """
     require_arrays({"q": q, "k": k}, "q", "k")
+    refuse_tangents([q, k, *options.values()])
     if options.get("dropout") and options.get("seed") is None:
         options["seed"] = draw_seed(q)
     dtype = "float64" if q.itemsize == 8 else "float32"
@@ -200,6 +202,13 @@ def _key_count(k: Any, arguments: dict[str, Any]) -> int:
     else:
         counts = np.array(k.shape[1:2])
     return int(np.max(counts, initial=0))
+
+
+def attend(q: Any, k: Any, v: Any, **options: Any) -> Any:
+    """`attention` for front ends whose originals run on a paged cache even if a gradient is
+    required. Only the backward pass of such a call is refused."""
+    arguments = {"q": q, "k": k, "v": v, "return_lse": False, "out": None, **options}
+    return run("attention", arguments, refuses_late=True)
 
 
 def check(q: Any, k: Any, v: Any, **options: Unpack[Options]) -> None:

@@ -2,7 +2,7 @@
 
 from . import _core
 from ._arguments import convert
-from ._arrays import empty, mark_written, require_arrays
+from ._arrays import empty, mark_written, refuse_tangents, require_arrays
 from ._calls import placed
 from ._types import AnyArray, Array, PerSequence, Values
 
@@ -33,6 +33,7 @@ def append(
         ring: Position j goes to slot `j % Sk`.
     """
     arguments = dict(locals())
+    refuse_tangents(arguments.values())
     require_arrays(arguments, "k_cache", "k")
     if v is not None or v_cache is not None:
         require_arrays(arguments, "v_cache", "v")
@@ -63,6 +64,7 @@ def rotary(
         out: Where to write the result. It may be `x`.
     """
     arguments = dict(locals())
+    refuse_tangents(arguments.values())
     require_arrays(arguments, "x", "cos", "sin")
     if out is not None:
         require_arrays(arguments, "out")

@@ -8,6 +8,13 @@ from ._arguments import convert
 from ._arrays import empty, lend, lse_shape, mark_written, on_huge_pages, require_arrays
 
 DIFFERENTIABLE = ("q", "k", "v", "sinks", "mask")
+_call_count = 0
+
+
+def call_count() -> int:
+    """How many forward calls of attention have run on the kernels in this process, from any front
+    end, thread or compiled graph. Compare it before and after to see that a model reaches them."""
+    return _call_count
 
 
 def placed(name: str, arguments: dict[str, Any], first: Any) -> dict[str, Any]:
@@ -21,6 +28,7 @@ def placed(name: str, arguments: dict[str, Any], first: Any) -> dict[str, Any]:
 
 def forward(name: str, arguments: dict[str, Any]) -> Any:
     """Runs "attention", "reference" or "check" on the arguments of `attention`, and spends them."""
+    global _call_count
     q, v, given = arguments["q"], arguments["v"], arguments["out"]
     require_arrays(arguments, "q", "k", "v")
     if given is not None:
@@ -30,6 +38,7 @@ def forward(name: str, arguments: dict[str, Any]) -> Any:
     lse = empty(q, lse_shape(q), dtype or "float32") if arguments.pop("return_lse") else None
     arguments["out"], arguments["lse"] = out, lse
     getattr(_core, name)(placed(name, convert(arguments), q))
+    _call_count += name == "attention"
     if given is not None:
         mark_written(given)
     return out if lse is None else (out, lse)

@@ -28,5 +28,5 @@ def merge(
     if needs_operator(parts["outs"][0], [*named.values(), sinks]):
         from .ops._merge import call
 
-        return call(parts["outs"], parts["lses"], sinks)  # type: ignore[arg-type, return-value]
+        return call(parts["outs"], parts["lses"], sinks)  # type: ignore[arg-type, no-any-return]
     return _calls.merge(parts["outs"], parts["lses"], sinks)

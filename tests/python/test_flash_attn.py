@@ -1,5 +1,7 @@
 """The flash-attn front end against the definition."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -139,3 +141,17 @@ def test_padding_helpers():
         [0, 1, 3, 7],
         4,
     )
+
+
+@pytest.mark.parametrize("module", ["flash_attn", "aiter"])
+def test_a_paged_call_refuses_only_its_backward_pass(module):
+    module = importlib.import_module(f"bandattn.compat.{module}")
+    q, (k, v) = torch.randn(3, 2, 8, requires_grad=True), torch.randn(2, 2, 4, 1, 8)
+    lengths = torch.tensor([0, 3]), torch.tensor([0, 7]), 3, 7
+    table = torch.tensor([[1, 0]])
+    out = module.flash_attn_varlen_func(q, k, v, *lengths, block_table=table)
+    assert torch.equal(
+        out, module.flash_attn_varlen_func(q.detach(), k, v, *lengths, block_table=table)
+    )
+    with pytest.raises(ValueError, match="no gradients through a paged or ring cache"):
+        out.sum().backward()

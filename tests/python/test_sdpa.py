@@ -122,3 +122,29 @@ def test_routing_nests_passes_on_and_ends():
     stock(x, x, x)
     assert (inner.routed, outer.routed, outer.passed) == (1, 2, 1)
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+LAYOUTS = {
+    "contiguous": lambda shape: torch.randn(shape),
+    "tokens first": lambda shape: torch.randn(shape).transpose(-2, 0).contiguous().transpose(-2, 0),
+    "heads inside": lambda shape: (
+        torch.randn(1, *shape).transpose(-2, -3).contiguous().transpose(-2, -3)[0]
+    ),
+    "with gaps": lambda shape: torch.randn(*shape[:-1], 2 * shape[-1])[..., : shape[-1]],
+    "channels first": lambda shape: torch.randn(shape).mT.contiguous().mT,
+}
+
+
+@pytest.mark.parametrize("name", [name for name in SHAPES if name != "groups that differ"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_output_has_pytorchs_strides(name, layout, trains):
+    qkv = [LAYOUTS[layout](shape).requires_grad_(trains) for shape in SHAPES[name]]
+    mask = torch.zeros(SHAPES[name][0][-2], 7)
+    for more in ([], [mask], [mask.clone().requires_grad_()], [None, 0.5]):
+        options = {"enable_gqa": "groups" in name}
+        ours = scaled_dot_product_attention(*qkv, *more, **options)
+        wanted = stock(*qkv, *more, **options)
+        assert ours.stride() == wanted.stride()
+        if None not in more:
+            torch.testing.assert_close(ours, wanted)

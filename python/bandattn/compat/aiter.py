@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import attention
+from .._attention import attend as attention
 from ._flash_style import band_of, index_in_sequence, per_tensor_scale, per_token, refuse
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "unified_attention"]

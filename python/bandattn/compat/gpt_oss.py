@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import attention as _attention
+from .._torch_private import in_transform
 
 __all__ = ["attention", "attention_ref"]
 
@@ -24,8 +25,11 @@ def attention_ref(
     if query.ndim != 5:
         raise ValueError(f"query has rank {query.ndim}: it must have rank 5, (B, Sq, Hk, G, D)")
     q = query.flatten(2, 3)
+    shape = *q.shape[:3], value.shape[-1]
+    # Writing bf16 at once saves a pass, but under vmap an output must be mapped as the result is.
+    target = None if in_transform() else q.new_empty(shape, dtype=torch.bfloat16)
     out = _attention(
-        q,
+        q.float() if target is None else q,
         key,
         value,
         scale=sm_scale,
@@ -34,9 +38,9 @@ def attention_ref(
         q_offset=int(start_q),
         sinks=q.new_zeros(q.shape[2]) if sinks is None else sinks.flatten(),
         compute=torch.float32,
-        out=q.new_empty((*q.shape[:3], value.shape[-1]), dtype=torch.bfloat16),
+        out=target,
     )
-    return out.flatten(2)
+    return out.flatten(2).bfloat16()
 
 
 def attention(

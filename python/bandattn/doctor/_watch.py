@@ -10,10 +10,10 @@ from uuid import uuid4
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from .. import ops  # noqa: F401
 from .._attention import check
+from .._torch_private import TorchDispatchMode
 from ..ops._schema import NAMES
 from ._case import Options, UsageError, with_bounds
 from ._explain import Explanation, explain_tensors, overridden

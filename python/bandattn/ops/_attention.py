@@ -1,5 +1,6 @@
-"""`attention` and `reference` as operators, with their fake, autograd and autocast rules."""
+"""`attention` and `reference` as operators, with their fake, autograd, vmap and autocast rules."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,15 +10,14 @@ from torch import Tensor
 from .. import _calls
 from .._arrays import lend, lse_shape, on_huge_pages, require_arrays
 from .._calls import DIFFERENTIABLE
-from ._schema import NAMES, SCHEMA, operands
+from .._torch_private import in_forward_mode, in_transform
+from . import _autograd
+from ._refusals import guard_against_tangents, refuse_second_derivative
+from ._schema import NAMES, SCHEMA, named, operands
+from ._vmap import map_one_by_one
 
 _RESULTS = ("out", "lse", "d_out", "d_lse")
 _library = torch.library.Library("bandattn", "FRAGMENT")
-
-
-def _named(values: tuple[Any, ...]) -> dict[str, Any]:
-    """The dispatcher leaves out the last arguments if they have their defaults."""
-    return dict.fromkeys(NAMES) | dict(zip(NAMES, values, strict=False))
 
 
 def _is_cache(arguments: dict[str, Any]) -> bool:
@@ -26,7 +26,7 @@ def _is_cache(arguments: dict[str, Any]) -> bool:
 
 def _define_backward(name: str) -> Any:
     def run(wanted: list[bool], *values: Any) -> tuple[Tensor, ...]:
-        arguments = _named(values[4:]) | dict(zip(_RESULTS, values, strict=False))
+        arguments = named(values[4:]) | dict(zip(_RESULTS, values, strict=False))
         del arguments["out_dtype"]
         names = [of for of, wants in zip(DIFFERENTIABLE, wanted, strict=True) if wants]
         gradients = _calls.backward(name, arguments, names)
@@ -34,7 +34,7 @@ def _define_backward(name: str) -> Any:
 
     def fake(wanted: list[bool], *values: Any) -> tuple[Tensor, ...]:
         return tuple(
-            torch.empty_like(_named(values[4:])[of]) if wants else values[0].new_empty(0)
+            torch.empty_like(named(values[4:])[of]) if wants else values[0].new_empty(0)
             for of, wants in zip(DIFFERENTIABLE, wanted, strict=True)
         )
 
@@ -44,13 +44,10 @@ def _define_backward(name: str) -> Any:
     )
     op = torch.library.custom_op(f"bandattn::{name}_backward", run, mutates_args=(), schema=schema)
     op.register_fake(fake)
+    op.register_autograd(refuse_second_derivative)
+    op.register_vmap(partial(map_one_by_one, op))
+    guard_against_tangents(_library, f"{name}_backward")
     return op
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.set_materialize_grads(False)
-    ctx.scalars = [None if isinstance(x, Tensor) else x for x in inputs]
-    ctx.save_for_backward(*output, *(x if isinstance(x, Tensor) else None for x in inputs))
 
 
 def _define(name: str) -> None:
@@ -63,37 +60,39 @@ def _define(name: str) -> None:
         return q.new_empty(shape, dtype=arguments.pop("out_dtype") or exact)
 
     def run(*values: Any) -> Any:
-        arguments = _named(values)
+        arguments = named(values)
         out = on_huge_pages(new_out(arguments))
         return _calls.forward(name, {**arguments, "out": out, "return_lse": True})
 
     def fake(*values: Any) -> tuple[Tensor, Tensor]:
-        out = new_out(_named(values))
+        out = new_out(named(values))
         return out, out.new_empty(lse_shape(out), dtype=exact or torch.float32)
 
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        _autograd.save(ctx, (*output, *inputs))
+
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-        out, lse, *tensors = ctx.saved_tensors
-        inputs = [s if t is None else t for s, t in zip(ctx.scalars, tensors, strict=True)]
-        needs = _named(ctx.needs_input_grad)
-        wanted = [bool(needs[of]) for of in DIFFERENTIABLE]
-        results = backward_op(wanted, out, lse, d_out, d_lse, *inputs)
-        gradients = dict(zip(DIFFERENTIABLE, results, strict=True))
-        return tuple(gradients[of] if needs[of] else None for of in NAMES)[
-            : len(ctx.needs_input_grad)
-        ]
+        return _autograd.backward(backward_op, ctx, ctx.needs_input_grad, d_out, d_lse)
 
     schema = f"({SCHEMA}) -> (Tensor, Tensor)"
     op = torch.library.custom_op(f"bandattn::{name}", run, mutates_args=(), schema=schema)
     op.register_fake(fake)
-    op.register_autograd(backward, setup_context=_save)
+    op.register_autograd(backward, setup_context=save)
+    op.register_vmap(partial(map_one_by_one, op))
+    guard_against_tangents(_library, name)
+
+
+def _cast(device: str, values: Sequence[Any]) -> list[Any]:
+    """Only q, k and v are cast, and a paged or ring cache is still read in place."""
+    dtype, count = torch.get_autocast_dtype(device), 1 if _is_cache(named(values)) else 3
+    cast = [x if x.dtype == torch.float64 else x.to(dtype) for x in values[:count]]
+    return [*cast, *values[count:]]
 
 
 def _autocast(device: str, *values: Any) -> Any:
-    """Only q, k and v are cast, and a paged or ring cache is still read in place."""
-    dtype, count = torch.get_autocast_dtype(device), 1 if _is_cache(_named(values)) else 3
-    cast = [x if x.dtype == torch.float64 else x.to(dtype) for x in values[:count]]
+    values_cast = _cast(device, values)
     with torch.autocast(device, enabled=False):
-        return torch.ops.bandattn.attention(*cast, *values[count:])
+        return torch.ops.bandattn.attention(*values_cast)
 
 
 _define("attention")
@@ -102,14 +101,28 @@ _library.impl("attention", partial(_autocast, "cpu"), "AutocastCPU")
 _library.impl("attention", partial(_autocast, "cuda"), "AutocastCUDA")
 
 
-def call(name: str, arguments: dict[str, Any]) -> Any:
-    """Takes the arguments of `attention`."""
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _through_function(name: str, plain: _autograd.Plain | None, *values: Any) -> Any:
+    device = values[0].device.type
+    if name == "attention" and not values[0].is_meta and torch.is_autocast_enabled(device):
+        values = tuple(_cast(device, values))  # so that the backward pass gets the same operands
+    return _autograd.Attention.apply(name, plain, *values)
+
+
+def call(
+    name: str,
+    arguments: dict[str, Any],
+    refuses_late: bool = False,
+    plain: _autograd.Plain | None = None,
+) -> Any:
+    """Takes the arguments of `attention`. With `refuses_late`, a call on a paged cache runs even if
+    it requires a gradient, and only its backward pass is refused."""
     require_arrays(arguments, "q", "k", "v")
     return_lse, given = arguments.pop("return_lse"), arguments.pop("out")
     options = operands(arguments)
     if "alibi_slopes" in options:
         lend("alibi_slopes", options["alibi_slopes"])  # refuses a gradient
-    if _is_cache(options) and torch.is_grad_enabled():
+    if _is_cache(options) and torch.is_grad_enabled() and not refuses_late:
         for of in DIFFERENTIABLE:
             if of in options and options[of].requires_grad:
                 raise ValueError(
@@ -123,7 +136,10 @@ def call(name: str, arguments: dict[str, Any]) -> Any:
         if given.shape != shape:
             raise ValueError(f"out has shape {tuple(given.shape)}: it must be {shape}")
         options["out_dtype"] = given.dtype
-    out, lse = getattr(torch.ops.bandattn, name)(**options)
+    if plain or in_transform() or in_forward_mode():
+        out, lse = _through_function(name, plain, *(options.get(of) for of in NAMES))
+    else:
+        out, lse = getattr(torch.ops.bandattn, name)(**options)
     if given is not None:
         out = given.copy_(out)
     return (out, lse) if return_lse else out

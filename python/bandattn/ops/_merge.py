@@ -1,5 +1,6 @@
 """`merge` as an operator."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,7 +8,12 @@ from torch import Tensor
 
 from .. import _calls
 from .._arrays import lse_shape
+from .._torch_private import in_forward_mode, in_transform
+from ._refusals import guard_against_tangents, refuse_forward_mode
 from ._schema import as_tensor
+from ._vmap import map_one_by_one
+
+_library = torch.library.Library("bandattn", "FRAGMENT")
 
 
 @torch.library.custom_op("bandattn::merge", mutates_args=())
@@ -50,10 +56,37 @@ def _backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> tuple[Any, ...]:
 
 
 _merge.register_autograd(_backward, setup_context=_save)
+_merge.register_vmap(partial(map_one_by_one, _merge))
+guard_against_tangents(_library, "merge")
 
 
-def call(outs: list[Tensor], lses: list[Tensor], sinks: object) -> tuple[Tensor, Tensor]:
-    result: tuple[Tensor, Tensor] = _merge(
-        outs, lses, None if sinks is None else as_tensor("sinks", sinks)
-    )
-    return result
+class _Merge(torch.autograd.Function):
+    """The same rule for `torch.func`, which needs a Function. Takes the sinks, outs and LSEs."""
+
+    generate_vmap_rule = True
+    jvp = staticmethod(refuse_forward_mode)
+
+    @staticmethod
+    def forward(sinks: Tensor | None, *parts: Tensor) -> Any:
+        return _merge(list(parts[: len(parts) // 2]), list(parts[len(parts) // 2 :]), sinks)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> Any:
+        d_outs, d_lses, d_sinks = _backward(ctx, d_out, d_lse)
+        return d_sinks, *d_outs, *d_lses
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _through_function(*values: Any) -> Any:
+    return _Merge.apply(*values)
+
+
+def call(outs: list[Tensor], lses: list[Tensor], sinks: object) -> Any:
+    logits = None if sinks is None else as_tensor("sinks", sinks)
+    if in_transform() or in_forward_mode():
+        return _through_function(logits, *outs, *lses)
+    return _merge(outs, lses, logits)

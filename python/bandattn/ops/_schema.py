@@ -1,7 +1,7 @@
 """The arguments of `attention` as an operator takes them: tensors and plain scalars."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,11 @@ SCHEMA = "Tensor q, Tensor k, Tensor v, " + ", ".join(
 )
 
 _COMPUTE_TYPES = {1: torch.float32, 2: torch.float16, 3: torch.bfloat16}
+
+
+def named(values: Sequence[Any]) -> dict[str, Any]:
+    """The dispatcher leaves out the last arguments if they have their defaults."""
+    return dict.fromkeys(NAMES) | dict(zip(NAMES, values, strict=False))
 
 
 def as_tensor(name: str, value: Any) -> torch.Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import attention
+from ..._attention import attend as attention
 from .._flash_style import band_of, per_tensor_scale
 from ._cache import append_to_cache
 from ._combine import combine

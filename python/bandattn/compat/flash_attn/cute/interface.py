@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .... import attention
+from ...._attention import attend as attention
 from ..._flash_style import band_of, refuse
 from .._cache import capacity
 from .._combine import combine

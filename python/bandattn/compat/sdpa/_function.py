@@ -1,20 +1,16 @@
-"""PyTorch's `scaled_dot_product_attention`, and a way to route a whole model's calls to it."""
+"""PyTorch's `scaled_dot_product_attention`."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from .. import attention, info, reference
-
-__all__ = ["Calls", "route", "scaled_dot_product_attention"]
-
-_MAX_HEAD_SIZE = 1024
+from ..._arrays import needs_operator, on_huge_pages
+from ..._attention import run
 
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:
@@ -51,6 +47,67 @@ def _causal_options(bias: CausalBias, sq: int, sk: int, is_causal: bool) -> dict
     return {"causal": True, "align": "bottom_right" if lower else "top_left"}
 
 
+def _new_output(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float, shape: Any) -> Tensor:
+    """PyTorch's fused kernel lays its output out like the query, and its math path contiguously.
+    Model code calls `view` on the result, so we follow the choice that it makes on the CPU."""
+    fused = (
+        all(x.ndim == 4 and x.stride(-1) == 1 for x in (q, k, v))
+        and q.shape == shape
+        and len(q) == len(k) == len(v)
+        and not dropout
+        and (mask is None or (mask.ndim in (2, 4) and not mask.requires_grad))
+    )
+    return torch.empty_like(q) if fused else q.new_empty(shape)
+
+
+def attend(
+    plain: Callable[..., Tensor] | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`plain` takes `is_causal`, `scale` and the tensors by name, and has a second derivative."""
+    ranks = [x.ndim for x in (query, key, value)]
+    if min(ranks) < 2:
+        raise ValueError(f"query, key and value have ranks {ranks}: each must be (..., S, D)")
+    rank = max(*ranks, 4)
+    q, k, v = (_with_rank(x, rank) for x in (query, key, value))
+    q, k, v = _matched_heads(q, k, v, enable_gqa)
+    leading = torch.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
+    shape = (*leading, *q.shape[-3:-1], v.shape[-1])[rank - max(ranks) :]
+
+    options: dict[str, Any] = {"causal": is_causal, "align": "top_left"}
+    if isinstance(attn_mask, CausalBias):
+        options, attn_mask = _causal_options(attn_mask, q.shape[-2], k.shape[-2], is_causal), None
+    elif attn_mask is not None:
+        mask = _with_rank(attn_mask, rank)
+        shared = all(size == 1 for size in mask.shape[:-3])
+        options["mask"] = mask.flatten(0, -4) if shared else _one_batch_axis(mask, leading)
+    q, k, v = (_one_batch_axis(x, leading).transpose(1, 2) for x in (q, k, v))
+    options.update(q=q, k=k, v=v, scale=scale, dropout=dropout_p, return_lse=False, out=None)
+    name = "reference" if query.dtype == torch.float64 else "attention"
+
+    result = _new_output(query, key, value, attn_mask, dropout_p, shape)
+    if not needs_operator(q, options.values()):
+        target = _with_rank(on_huge_pages(result), rank).flatten(0, -4).transpose(1, 2)
+        run(name, options | {"out": target})
+        return result
+    if plain and not dropout_p and not torch.compiler.is_compiling():
+        out: Tensor = run(name, options, plain=partial(plain, is_causal, scale))
+    else:
+        out = run(name, options)
+    out = out.transpose(1, 2).view(shape)
+    if out.stride() == result.stride():
+        return out
+    return out.new_empty_strided(shape, result.stride()).copy_(out)
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -63,66 +120,14 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Takes (..., H, S, D) tensors. As in PyTorch, `is_causal` aligns top-left."""
-    ranks = [x.ndim for x in (query, key, value)]
-    if min(ranks) < 2:
-        raise ValueError(f"query, key and value have ranks {ranks}: each must be (..., S, D)")
-    rank = max(*ranks, 4)
-    q, k, v = (_with_rank(x, rank) for x in (query, key, value))
-    q, k, v = _matched_heads(q, k, v, enable_gqa)
-    leading = torch.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
-
-    options: dict[str, Any] = {"causal": is_causal, "align": "top_left"}
-    if isinstance(attn_mask, CausalBias):
-        options = _causal_options(attn_mask, q.shape[-2], k.shape[-2], is_causal)
-    elif attn_mask is not None:
-        mask = _with_rank(attn_mask, rank)
-        shared = all(size == 1 for size in mask.shape[:-3])
-        options["mask"] = mask.flatten(0, -4) if shared else _one_batch_axis(mask, leading)
-    function: Any = reference if query.dtype == torch.float64 else attention
-    q, k, v = (_one_batch_axis(x, leading).transpose(1, 2) for x in (q, k, v))
-    out: Tensor = function(q, k, v, scale=scale, dropout=dropout_p, **options).transpose(1, 2)
-    return out.view(*leading, *out.shape[1:])[(0,) * (rank - max(ranks))]
-
-
-@dataclass
-class Calls:
-    routed: int = 0
-    """Calls that ran on bandattn."""
-    passed: int = 0
-    """Calls that were left to PyTorch: float64, or a head size outside 1 to 1024."""
-
-
-_open: list[Calls] = []
-
-
-def _dispatch(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **keywords: Any) -> Any:
-    sizes = query.shape[-1:] + value.shape[-1:]
-    fits = query.dtype != torch.float64 and all(0 < size <= _MAX_HEAD_SIZE for size in sizes)
-    for calls in _open:
-        calls.routed += fits
-        calls.passed += not fits
-    stock = torch.ops.aten.scaled_dot_product_attention.default.decompose
-    return (scaled_dot_product_attention if fits else stock)(query, key, value, *rest, **keywords)
-
-
-@contextmanager
-def route() -> Iterator[Calls]:
-    """Run the process's calls of PyTorch's function on bandattn, and count them.
-
-    It takes the function's place in the dispatcher, so it reaches calls however they were imported,
-    and those that activation checkpointing repeats.
-    """
-    library = torch.library.Library("aten", "IMPL")
-    keys = ["AutogradCPU", "CPU", *["AutogradCUDA", "CUDA"] * bool(info().gpu)]
-    for key in [] if _open else keys:
-        library.impl("scaled_dot_product_attention", _dispatch, key)
-    # nn.MultiheadAttention's fast path attends by itself.
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    _open.append(Calls())
-    try:
-        yield _open[-1]
-    finally:
-        _open.pop()
-        torch.backends.mha.set_fastpath_enabled(fast_path)
-        library._destroy()
+    return attend(
+        None,
+        query,
+        key,
+        value,
+        attn_mask,
+        dropout_p,
+        is_causal,
+        scale=scale,
+        enable_gqa=enable_gqa,
+    )

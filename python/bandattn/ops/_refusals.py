@@ -1,0 +1,32 @@
+"""The derivatives that the operators do not have."""
+
+from typing import Any, NoReturn
+
+import torch
+
+from .._arrays import FORWARD_MODE, refuse_tangents
+from .._torch_private import in_forward_mode
+
+
+def refuse_forward_mode(ctx: Any, *grad_inputs: Any) -> NoReturn:
+    raise NotImplementedError(FORWARD_MODE)
+
+
+def refuse_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "bandattn has no second derivative: attention_backward cannot be differentiated. "
+        "Under sdpa.route(), PyTorch computes it for calls without dropout"
+    )
+
+
+def guard_against_tangents(library: torch.library.Library, name: str) -> None:
+    """A custom operator drops tangents without a word. This reaches compiled and direct calls."""
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        kernel = torch.library.get_kernel(f"bandattn::{name}", key)
+
+        def guarded(keys: Any, *values: Any, kernel: Any = kernel) -> Any:
+            for value in values if in_forward_mode() else ():
+                refuse_tangents(value if isinstance(value, list) else [value])
+            return kernel.call_boxed(keys, *values)
+
+        library.impl(name, guarded, key, with_keyset=True)
