@@ -13,7 +13,7 @@ export CMAKE_PREFIX_PATH := $(if $(CMAKE_PREFIX_PATH),$(CMAKE_PREFIX_PATH):)$(ON
 
 MAKEFLAGS += --no-print-directory
 .PHONY: run build onnxruntime-headers python test test-c test-python test-package test-arm test-cuda \
-	test-hip gpu-check sanitize lint lint-cuda lint-hip format bench clean
+	test-hip zoo gpu-check sanitize lint lint-cuda lint-hip format bench clean
 
 run: build/release/CMakeCache.txt
 	cmake --build build/release -j $(JOBS) --target example_layer
@@ -54,6 +54,10 @@ test-python: python
 test-package: build .venv/ready
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) CMAKE_ARGS="$(CMAKE_FLAGS)" SKBUILD_BUILD_DIR=build/python \
 		$(BIN)/pytest -q tests/package
+
+# Every architecture of the installed transformers against eager attention. ARGS may name some.
+zoo: python
+	cd tests && ../$(BIN)/python -m zoo --jobs $(JOBS) $(ARGS)
 
 # Once as a CPU with the bf16 matrix instructions, and once, less the two slowest, as one without.
 ON_ARM = BANDATTN_TEST_SCALE=0.15 OMP_WAIT_POLICY=passive \

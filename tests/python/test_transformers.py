@@ -128,3 +128,13 @@ def test_cross_attention(family, padding):
     eager, ours = pair_of(config, transformers.AutoModelForSeq2SeqLM)
     batch = padded_batch(padding)
     assert_close(generated_logits(ours, batch), generated_logits(eager, batch))
+
+
+def test_a_mask_that_the_model_computes_with():
+    """T5Gemma 2 joins its two masks, so one that hides nothing must still have its shape."""
+    config = transformers.LlamaConfig(attn_implementation="bandattn")
+    embeds, keys = torch.zeros(2, 3, 8), torch.zeros(2, 5, 8)
+    mask = masking_utils.create_bidirectional_mask(
+        config, embeds, None, keys, allow_is_bidirectional_skip=False
+    )
+    assert torch.equal(torch.cat([mask, mask], -1), torch.zeros(2, 1, 3, 10))

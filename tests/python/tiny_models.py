@@ -37,23 +37,24 @@ def pair_of(config, auto=transformers.AutoModelForCausalLM):
     return eager, ours
 
 
-def language_models(family):
-    config = transformers.AutoConfig.for_model(
-        family,
-        vocab_size=99,
-        hidden_size=32,
-        intermediate_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=16,
-        initializer_range=0.2,
-        pad_token_id=0,
-        bos_token_id=1,
-        eos_token_id=None,
-        **FAMILIES[family],
-    )
-    return pair_of(config)
+SIZES = {
+    "vocab_size": 99,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+
+
+def language_models(family, **more):
+    fields = SIZES | FAMILIES.get(family, {}) | more
+    return pair_of(transformers.AutoConfig.for_model(family, **fields))
 
 
 def padded_batch(padding, length=13):

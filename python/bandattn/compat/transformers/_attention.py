@@ -3,83 +3,157 @@
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import Module
 
-from ... import attention
+from ... import attention, merge
 from ..._arrays import draw_seed
+from ._batching import batched_keys, is_batched
 from ._cache import RingWindow
+from ._keywords import refuse_unknown_tensors
+from ._layers import ignores_is_causal, is_in_a_tower
 from ._mask import BandMask
-from ._packing import with_lengths, with_restarts
+from ._models import wants_weights
+from ._packing import Options, Sizes, with_lengths, with_restarts, within_documents
+from ._selection import TOKEN_COUNTS, block_size_of, real_keys, selected_keys
 
 _MAX_HEAD_SIZE = 1024
 
-
-def _without_a_mask(module: torch.nn.Module, extras: dict[str, Any]) -> dict[str, Any]:
-    """For layers that build no mask. As on the flash path, their keys end with the queries."""
-    causal = extras.get("is_causal")
-    window = extras.get("sliding_window")
-    if getattr(module, "is_causal", False) if causal is None else causal:
-        return {"causal": True, "window": window, "align": "bottom_right"}
-    return {}
+# Their eager attention applies the sink to the output, and returns the weights without it.
+_WEIGHTS_WITHOUT_SINKS = ("granite_swa", "granitemoe_swa")
 
 
-def _add_bias(mask: torch.Tensor | None, bias: torch.Tensor) -> torch.Tensor:
+def _without_a_mask(module: Module, keywords: dict[str, Any]) -> Options:
+    """For layers that build no mask. As on the flash path, their keys end with the queries, unless
+    a selection of blocks comes with the queries' slots."""
+    causal = keywords.get("is_causal")
+    window = keywords.get("sliding_window")
+    causal = getattr(module, "is_causal", False) if causal is None else causal
+    if not causal or ignores_is_causal(module):
+        return {}
+    slots = keywords.get("cache_position") if keywords.get("block_indices") is not None else None
+    place = {"align": "bottom_right"} if slots is None else {"q_offset": slots[0]}
+    return {"causal": True, "window": window, **place}
+
+
+def _for_each_row(name: str, value: Any, batch: int) -> Any:
+    """A mask for one sequence broadcasts over the batch."""
+    per_row = name in ("kv_start", "kv_len", "key_range") and value.shape[0] != batch
+    return value.expand(batch, *value.shape[1:]) if per_row else value
+
+
+def _visible_keys(
+    module: Module, mask: Tensor | None, sizes: Sizes, keywords: dict[str, Any]
+) -> Options:
+    crosses = getattr(module, "is_cross_attention", False)
+    positions, real = None if crosses else keywords.get("position_ids"), None
+    if isinstance(mask, BandMask):
+        options, real = mask.options(sizes[1], sizes[2]), mask.request.get("attention_mask")
+        if positions is None:
+            positions = mask.positions
+    elif mask is None:
+        options = _without_a_mask(module, keywords)
+        if (counts := keywords.get(TOKEN_COUNTS)) is not None:
+            real = real_keys(counts, sizes[2])
+            options["mask"] = real[:, None, None]
+    else:  # a user's own mask says everything, as it does in eager attention
+        options, positions = {"mask": mask[..., : sizes[2]]}, None
+    documents = options.pop("documents", None)
+    starts = keywords.get("cu_seq_lens_q")
+    if is_in_a_tower(module):
+        starts = positions = None
+    if starts is not None:
+        options = with_lengths(options, sizes, starts, keywords.get("cu_seq_lens_k"))
+    elif positions is not None and documents is None:
+        options = with_restarts(options, sizes, positions, real)
+    if documents is not None:
+        options = within_documents(options, *documents)
+    return {name: _for_each_row(name, x, sizes[0]) for name, x in options.items()}
+
+
+def _combined(mask: Tensor | None, other: Tensor) -> Tensor:
+    """Each is bool or additive."""
     if mask is None:
-        return bias
-    return bias.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
+        return other
+    if mask.dtype == other.dtype == torch.bool:
+        return mask & other
+    if mask.dtype == torch.bool:
+        mask, other = other, mask
+    return torch.where(other, mask, -torch.inf) if other.dtype == torch.bool else mask + other
 
 
-def _weights(q: torch.Tensor, k: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+def _more_masks(module: Module, heads: int, kv_size: int, keywords: dict[str, Any]) -> list[Tensor]:
+    masks = []
+    if (blocks := keywords.get("block_indices")) is not None:
+        masks.append(selected_keys(blocks, block_size_of(module), heads, kv_size))
+    if (tokens := keywords.get("indices")) is not None:
+        masks.append(selected_keys(tokens, 1, heads, kv_size))
+    if (bias := keywords.get("position_bias")) is not None:
+        masks.append(bias)
+    return masks
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: Options) -> Tensor:
+    if sinks is None or sinks.ndim < 4:
+        return attention(q, k, v, sinks=sinks, **options)
+    # A sink logit for each token, (B, H, Sq, 1), is a partial result whose output is zero.
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    logits = sinks[..., 0].float().expand_as(lse)
+    return merge([out, out.new_zeros(()).expand_as(out)], [lse, logits])[0]
+
+
+def _weights(q: Tensor, k: Tensor, sinks: Tensor | None, options: Options) -> Tensor:
     """(B, H, Sq, Sk), as attention over one-hot values, so that they have gradients."""
     one_hot = torch.eye(k.shape[1], dtype=k.dtype, device=k.device)
     parts = [
-        attention(q, k, columns[:, None].expand(*k.shape[:3], -1), **options)
+        _attend(q, k, columns[:, None].expand(*k.shape[:3], -1), sinks, options)
         for columns in one_hot.split(_MAX_HEAD_SIZE, 1)
     ]
-    return torch.cat(parts, -1).transpose(1, 2)
+    return torch.cat(parts, -1).transpose(1, 2).contiguous()
 
 
 def attention_forward(
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None = None,
+    module: Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
-    **extras: Any,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+    **keywords: Any,
+) -> tuple[Tensor, Tensor | None]:
     """Takes (B, H, S, D) tensors and gives (B, Sq, H, Dv), as transformers expects."""
-    sizes, real = (query.shape[0], query.shape[2], key.shape[2]), None
-    positions = None if getattr(module, "is_cross_attention", False) else extras.get("position_ids")
-    if isinstance(attention_mask, BandMask):
-        options, real = (
-            attention_mask.options(*sizes[1:]),
-            attention_mask.request.get("attention_mask"),
-        )
-        if positions is None:
-            positions = attention_mask.positions
-    elif attention_mask is None:
-        options = _without_a_mask(module, extras)
-    else:  # a user's own mask says everything, as it does in eager attention
-        options, positions = {"mask": attention_mask[..., : key.shape[2]]}, None
-    if (starts := extras.get("cu_seq_lens_q")) is not None:
-        options = with_lengths(options, sizes, starts, extras.get("cu_seq_lens_k"))
-    elif positions is not None:
-        options = with_restarts(options, sizes, positions, real)
-
-    options = {
-        **options,
-        "scale": scaling,
-        "softcap": extras.get("softcap"),
-        "sinks": extras.get("s_aux", extras.get("sinks")),
-    }
-    if (bias := extras.get("position_bias")) is not None:
-        options["mask"] = _add_bias(options.get("mask"), bias)
+    refuse_unknown_tensors(module, keywords)
+    if not query.shape[0] == key.shape[0] == value.shape[0]:  # eager attention broadcasts them
+        (batch,) = torch.broadcast_shapes(query.shape[:1], key.shape[:1], value.shape[:1])
+        query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
+    batch, heads, q_size, _ = query.shape
+    sinks = keywords.get("s_aux", keywords.get("sinks"))
+    options: Options = {"scale": scaling, "softcap": keywords.get("softcap")}
     if dropout:
         options.update(dropout=dropout, seed=draw_seed(query))
+    if attention_mask is not None and not isinstance(attention_mask, BandMask):
+        keywords.pop("indices", None)  # a layer builds its dense mask from them
+    masks = _more_masks(module, heads, key.shape[2], keywords)
+
+    if is_batched(keywords):
+        if masks or attention_mask is not None:
+            raise ValueError(
+                f"{type(module).__name__} passes a mask, a bias or a selection of keys, and under "
+                'continuous batching bandattn takes none: load with attn_implementation="sdpa"'
+            )
+        q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+        k, v, form = batched_keys(module, k, v, keywords)
+        return _attend(q, k, v, sinks, options | form)[None], None
+
+    options |= _visible_keys(module, attention_mask, (batch, q_size, key.shape[2]), keywords)
+    for mask in masks:
+        options["mask"] = _combined(options.get("mask"), mask)
     q, weights = query.transpose(1, 2), None
-    if extras.get("output_attentions"):
-        weights = _weights(q, key.transpose(1, 2), options)
+    if keywords.get("output_attentions") or wants_weights():
+        family = getattr(getattr(module, "config", None), "model_type", None)
+        shown = None if family in _WEIGHTS_WITHOUT_SINKS else sinks
+        weights = _weights(q, key.transpose(1, 2), shown, options)
     if isinstance(key, RingWindow) and isinstance(value, RingWindow):
         key, value, options = key.in_place(value, options)
-    return attention(q, key.transpose(1, 2), value.transpose(1, 2), **options), weights
+    return _attend(q, key.transpose(1, 2), value.transpose(1, 2), sinks, options), weights

@@ -18,9 +18,10 @@ class RingWindow(LazyTensor):
     first: int
     last: int
 
-    def __new__(cls, ring: Tensor, first: int, last: int) -> Self:
+    @classmethod
+    def of(cls, ring: Tensor, first: int, last: int) -> Self:
         shape = *ring.shape[:2], last - first, ring.shape[3]
-        window = Tensor._make_wrapper_subclass(cls, shape, dtype=ring.dtype, device=ring.device)
+        window = cls.posing_as(shape, ring.dtype, ring.device)
         window.ring, window.first, window.last = ring, first, last
         return window
 
@@ -31,8 +32,9 @@ class RingWindow(LazyTensor):
         self, values: "RingWindow", options: dict[str, Any]
     ) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The keys, values and options with which `attention` reads the rings themselves."""
-        if self.was_built or values.was_built or options.get("kv_origin") != self.first:
-            return self.built, values.built, options
+        was_built = self.real_tensor is not None or values.real_tensor is not None
+        if was_built or options.get("kv_origin") != self.first:
+            return self.built(), values.built(), options
         return self.ring, values.ring, {"kv_len": self.last, **options, "ring": True}
 
 
@@ -124,7 +126,7 @@ class RingLayer(GrowingLayer):
         return max(length - self.sliding_window + 1, 0)
 
     def _window(self, first: int) -> tuple[Tensor, Tensor]:
-        keys, values = (RingWindow(x.transpose(1, 2), first, self.length) for x in self.buffers)
+        keys, values = (RingWindow.of(x.transpose(1, 2), first, self.length) for x in self.buffers)
         return keys, values
 
     def _contents(self) -> tuple[Tensor, Tensor]:

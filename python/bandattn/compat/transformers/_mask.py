@@ -1,14 +1,18 @@
 """The mask that a model passes from its mask function to its attention layers."""
 
-import sys
-from functools import cached_property
-from typing import Any, Self
+import threading
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import masking_utils as stock
 
 from ._band import band_of
 from ._lazy import LazyTensor
+from ._models import SELF_ATTENDING
+from ._private import is_ours
+from ._tracing import can_read_values
 
 
 class BandMask(LazyTensor):
@@ -19,58 +23,96 @@ class BandMask(LazyTensor):
 
     band: dict[str, Any] | None
     request: dict[str, Any]
-    positions: torch.Tensor | None = None
+    positions: Tensor | None
+    keeps: Tensor | None
 
-    def __new__(cls, band: dict[str, Any] | None, request: dict[str, Any]) -> Self:
-        if band == {}:  # transformers may not know the length of keys that it need not mask
-            request = {**request, "q_length": 1, "kv_length": 1}
-        shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
-        mask = torch.Tensor._make_wrapper_subclass(
-            cls, shape, dtype=request.get("dtype", torch.float32), device=request.get("device")
-        )
-        mask.band, mask.request = band, request
-        return mask
-
-    @cached_property
-    def keeps(self) -> torch.Tensor | None:
-        return stock.sdpa_mask(**self.request)
-
-    def build(self) -> torch.Tensor:
-        mask: torch.Tensor = stock.eager_mask(**self.request)
+    def build(self) -> Tensor:
+        mask: Tensor = stock.eager_mask(**self.request)
         return mask
 
     def options(self, q_size: int, kv_size: int) -> dict[str, Any]:
         """Options for `attention`."""
-        if self.was_built:  # someone has had the real mask, and may have changed it
-            return {"mask": self.built[..., :kv_size]}
+        self.check_unwritten()
+        if self.real_tensor is not None:  # someone has had the real mask, and may have changed it
+            return {"mask": self.real_tensor[..., :kv_size]}
         if self.band is None:
             return {"mask": self.keeps}
-        if self.band and self.shape[2:] != (q_size, kv_size):
+        made_for = self.request["q_length"], self.request["kv_length"]
+        if self.band and made_for != (q_size, kv_size):
+            if made_for == (1, kv_size):  # eager attention gives every query this one row
+                return {"mask": self.built()}
             raise ValueError(
-                f"the mask was made for {self.shape[2]} queries and {self.shape[3]} keys, "
+                f"the mask was made for {made_for[0]} queries and {made_for[1]} keys, "
                 f"but the layer has {q_size} and {kv_size}"
             )
-        return self.band
+        return dict(self.band)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"BandMask({tuple(self.shape)}, {self.band})"
 
 
-def make_mask(**request: Any) -> BandMask:
+class _Pending(threading.local):
+    def __init__(self) -> None:
+        self.positions: Tensor | None = None
+
+
+_pending = _Pending()
+
+
+def note_positions(
+    preprocess: Callable[..., Any],
+    config: Any,
+    inputs_embeds: Tensor,
+    attention_mask: Any,
+    cache: Any,
+    position_ids: Tensor | None,
+    *rest: Any,
+    **keywords: Any,
+) -> Any:
+    """Wraps the step that comes before every mask function. Some models give their positions only
+    to that step, which with a cache or a padding mask does not look for documents in them."""
+    result = preprocess(
+        config, inputs_embeds, attention_mask, cache, position_ids, *rest, **keywords
+    )
+    # Our mask function may be registered under another name, but other graphs must not change.
+    if is_ours(config) or not torch.compiler.is_compiling():
+        makes_no_mask = result[0]
+        _pending.positions = None if makes_no_mask else position_ids
+    return result
+
+
+def _is_all_real(request: dict[str, Any]) -> bool:
+    real = request.get("attention_mask")
+    if real is None or not can_read_values():
+        return False
+    return bool(real.shape[-1] >= request["kv_offset"] + request["kv_length"] and real.all())
+
+
+def make_mask(**request: Any) -> BandMask | None:
     """Takes the keywords of transformers' own mask functions."""
-    # A static cache gives its length as a tensor that it then advances in place.
-    offsets = {name: int(request.get(name, 0)) for name in ("q_offset", "kv_offset")}
-    request.update(offsets, allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-    rule = request.get("mask_function", stock.causal_mask_function)
+    positions, _pending.positions = _pending.positions, None
+    eager_may_skip = request.get("allow_is_bidirectional_skip")
+    for name in ("q_offset", "kv_offset"):
+        offset = request.get(name, 0)
+        # A static cache gives its length as a tensor that it then advances in place.
+        request[name] = offset.clone() if isinstance(offset, Tensor) else offset
+    request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+    if eager_may_skip and _is_all_real(request):  # it may then have the wrong length, too
+        request["attention_mask"] = None
     band = band_of(
-        rule,
+        request.get("mask_function", stock.causal_mask_function),
         request.get("attention_mask"),
-        offsets["q_offset"],
-        offsets["kv_offset"],
+        request["q_offset"],
+        request["kv_offset"],
         request["kv_length"],
     )
-    mask = BandMask(band, request)
-    # Some models give their positions only to our caller, which with a cache or a padding mask does
-    # not look for packed documents in them.
-    mask.positions = sys._getframe(1).f_locals.get("position_ids")
+    if band == {} and eager_may_skip:
+        if getattr(request.get("config"), "model_type", "") in SELF_ATTENDING:
+            return None  # such layers check the shape of a mask that they get
+        # transformers may not know the length of keys that it need not mask.
+        request.update(q_length=1, kv_length=1)
+    shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
+    mask = BandMask.posing_as(shape, request.get("dtype", torch.float32), request.get("device"))
+    mask.band, mask.request, mask.positions = band, request, positions
+    mask.keeps = stock.sdpa_mask(**request) if band is None else None
     return mask

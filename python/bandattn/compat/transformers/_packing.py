@@ -1,12 +1,31 @@
 """Documents that are packed into one row, as a key range for each query."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ._tracing import can_read_values, require
+
 Options = dict[str, Any]
 Sizes = tuple[int, int, int]  # B, Sq, Sk
+
+_LAST_POSITION = 2**31 - 1
+_WAYS_TO_SAY = (
+    "Say which you mean with cu_seq_lens_q and cu_seq_lens_k: the cumulative lengths of the "
+    "documents, or those of the whole rows for one sequence in each. A 4D attention_mask also "
+    "says it"
+)
+_RULE_OF_LENGTHS = (
+    "cu_seq_lens_q and cu_seq_lens_k must cover the tokens. They must be those of the whole rows, "
+    "or else in causal or windowed attention be equal, with nothing cached before them"
+)
+_has_warned = False
+
+
+class PackingWarning(UserWarning):
+    """Positions restart in a call where eager attention would not keep the documents apart."""
 
 
 def _narrowed(options: Options, lo: Tensor, hi: Tensor) -> Options:
@@ -29,28 +48,67 @@ def within_documents(
         documents = ((index == first) | (positions % chunk == 0)).cumsum(-1)
         options = {**options, "chunk": None}
     lo, hi = (torch.searchsorted(documents, documents, right=right) for right in (False, True))
-    return _narrowed(options, lo, hi)
+    # The last document has no end, so a row with only one is not narrowed at all.
+    return _narrowed(options, lo, torch.where(hi == documents.shape[1], _LAST_POSITION, hi))
 
 
-def _has_no_past(options: Options, sizes: Sizes) -> bool:
-    return bool(options["q_offset"] == 0) if "q_offset" in options else sizes[1] == sizes[2]
+def _past(options: Options, sizes: Sizes) -> Any:
+    """How many tokens come before the queries: an int, or under a static cache a tensor."""
+    return options.get("q_offset", sizes[2] - sizes[1])
+
+
+def _is_known_to_be_zero(past: Any) -> bool:
+    return (can_read_values() or not isinstance(past, Tensor)) and bool(past == 0)
+
+
+def _warn_once() -> None:
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
+        warnings.warn(
+            "position_ids restart within a row, so bandattn keeps the documents apart. Eager "
+            f"attention would take this row for one sequence. {_WAYS_TO_SAY}",
+            PackingWarning,
+            stacklevel=1,
+        )
 
 
 def with_restarts(
     options: Options, sizes: Sizes, positions: Tensor, real: Tensor | None
 ) -> Options:
-    """A document starts wherever a real token's position is back at the row's lowest.
+    """In a row whose positions fall, a document starts wherever a real token's position is back at
+    the lowest. A row whose positions never fall is one sequence.
 
-    transformers itself looks for this only in a call with neither a cache nor a padding mask.
+    transformers itself looks for documents only in a call with neither a cache nor a padding mask.
     """
     batch, sq, _ = sizes
-    if sq < 2 or positions.shape not in ((1, sq), (batch, sq)) or not _has_no_past(options, sizes):
+    if sq < 2 or positions.shape not in ((1, sq), (batch, sq)):
         return options
-    positions = positions.expand(batch, sq)
-    real = torch.ones_like(positions, dtype=torch.bool) if real is None else real[:, :sq].bool()
-    lowest = positions.masked_fill(~real, torch.iinfo(positions.dtype).max).amin(-1, keepdim=True)
-    restarts = real & (positions == lowest) & (real.cumsum(-1) > 1)
-    return within_documents(options, restarts.cumsum(-1)) if restarts.any() else options
+    positions, past = positions.expand(batch, sq), _past(options, sizes)
+    if real is None:
+        real = torch.ones_like(positions, dtype=torch.bool)
+    else:
+        index = torch.arange(sq, device=real.device) + past
+        real = real[:, index.clamp(0, real.shape[1] - 1)].bool()
+    highest = positions.masked_fill(~real, -_LAST_POSITION).cummax(-1).values
+    falls = real & (positions < highest)
+    if can_read_values() and not falls.any():
+        return options
+    if not _is_known_to_be_zero(past):
+        require(
+            ~(falls & (positions == 0)).any(),
+            "position_ids restart in a call that may have cached tokens, and bandattn cannot see "
+            f"which document those belong to. {_WAYS_TO_SAY}",
+        )
+        return options
+
+    lowest = positions.masked_fill(~real, _LAST_POSITION).amin(-1, keepdim=True)
+    restarts = real & (positions == lowest) & (real.cumsum(-1) > 1) & falls.any(-1, keepdim=True)
+    if can_read_values():
+        if not restarts.any():
+            return options
+        _warn_once()
+    return within_documents(options, restarts.cumsum(-1))
 
 
 def with_lengths(
@@ -59,25 +117,31 @@ def with_lengths(
     """Cumulative lengths count through the rows of the batch. Tokens past the last are one more."""
     batch, sq, sk = sizes
     starts, key_starts = starts.flatten(), (starts if key_starts is None else key_starts).flatten()
-    tokens = torch.arange(batch * sq, device=starts.device).view(batch, sq)
+    if len(starts) != len(key_starts):
+        raise ValueError(_RULE_OF_LENGTHS)
+    rows = torch.arange(batch, device=starts.device)[:, None]
+    tokens = rows * sq + torch.arange(sq, device=starts.device)
     documents = torch.searchsorted(starts, tokens, right=True)
-    if (
-        starts[-1] <= batch * sq
-        and torch.equal(starts, key_starts)
-        and _has_no_past(options, sizes)
-    ):
-        return within_documents(options, documents)
     ordered = any(options.get(name) is not None for name in ("causal", "left", "right", "chunk"))
-    if (
-        ordered
-        or len(starts) != len(key_starts)
-        or starts[-1] != batch * sq
-        or key_starts[-1] != batch * sk
-    ):
-        raise ValueError(
-            f"cu_seq_lens_q ends at {int(starts[-1])} and cu_seq_lens_k at {int(key_starts[-1])}, "
-            f"for {batch} x {sq} queries and {sk} keys: they must cover the tokens, and in causal "
-            "or windowed attention be equal, with nothing cached before them"
-        )
-    rows = torch.arange(batch, device=starts.device)[:, None] * sk
-    return _narrowed(options, key_starts[documents - 1] - rows, key_starts[documents] - rows)
+    same = (starts == key_starts).all()
+    # Under a static cache there are more keys than queries even in the first call.
+    if _is_known_to_be_zero(_past(options, sizes)) and (ordered or sq == sk):
+        equal = same & (starts[-1] <= batch * sq)
+        if equal if can_read_values() else ordered:
+            require(equal, _RULE_OF_LENGTHS)
+            return within_documents(options, documents)
+
+    def bounds(starts: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Each query's part of its row, and whether every part is the whole row."""
+        ends = torch.cat([starts, starts.new_full((1,), batch * size)])
+        lo, hi = ends[documents - 1] - rows * size, ends[documents] - rows * size
+        return lo, hi, (lo == 0).all() & (hi == size).all()
+
+    lo, hi, keys_are_whole = bounds(key_starts, sk)
+    splits_nothing = bounds(starts, sq)[2] & (same | keys_are_whole)
+    if ordered:
+        require(splits_nothing, _RULE_OF_LENGTHS)
+        return options
+    covers = (starts[-1] == batch * sq) & (key_starts[-1] == batch * sk)
+    require(splits_nothing | covers, _RULE_OF_LENGTHS)
+    return _narrowed(options, lo * ~splits_nothing, hi.masked_fill(splits_nothing, sk))

@@ -1,0 +1,51 @@
+"""What we know of a layer from its code and from the model around it."""
+
+import inspect
+from functools import cache
+from typing import Any
+
+from torch.nn import Module
+from transformers import PreTrainedModel
+
+from ._private import is_eager_only
+
+_OWN_ATTENTION = {
+    "softmax",
+    "Softmax",
+    "scaled_dot_product_attention",
+    "multi_head_attention_forward",
+}
+
+
+@cache
+def attends_by_itself(layer: Any) -> bool:
+    """Judged by the names that the class's code uses, since transformers has no flag for it."""
+    names = {
+        name
+        for base in layer.__mro__
+        for method in vars(base).values()
+        if inspect.isfunction(method)
+        for name in inspect.unwrap(method).__code__.co_names
+    }
+    is_attention = "Attention" in layer.__name__ or "Attn" in layer.__name__
+    return is_attention and "ALL_ATTENTION_FUNCTIONS" not in names and bool(names & _OWN_ATTENTION)
+
+
+def ignores_is_causal(layer: Module) -> bool:
+    """Eager attention never reads `is_causal`. In a model that has no other, it may be wrong."""
+    return getattr(layer, "bandattn_eager_only", False)
+
+
+def is_in_a_tower(layer: Module) -> bool:
+    """A vision or audio tower may be handed the lengths and positions of the model's text."""
+    return getattr(layer, "bandattn_in_tower", False)
+
+
+def mark_layers(model: PreTrainedModel, parts: list[Module]) -> None:
+    for part in parts if is_eager_only(model) else ():
+        vars(part)["bandattn_eager_only"] = True
+    text = getattr(model.config, "text_config", None)
+    for part in model.modules() if text is not None else ():
+        config = getattr(part, "config", text)
+        if type(config) is not type(text) and not getattr(part, "is_causal", False):
+            vars(part)["bandattn_in_tower"] = True

@@ -1,0 +1,1 @@
+"""Tiny random models of every architecture in transformers, compared with eager attention."""
