@@ -1,6 +1,7 @@
-"""Tokens a second of a real model at a long context: our attention and cache, and stock."""
+"""A whole model with our attention and cache, against transformers' default: SDPA and its cache."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -11,37 +12,45 @@ from bandattn.compat.transformers import InPlaceCache, register
 
 from .timing import alternate, median_ratio, timed
 
-NAME, CONTEXT, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 4096, 8
+NAME, CONTEXTS, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", (128, 1024, 4096), 8
+SETUPS = {"bandattn": ("bandattn", InPlaceCache), "SDPA": ("sdpa", DynamicCache)}
+
+
+def _prefill(net: Any, cache_type: Any, prompt: torch.Tensor) -> Any:
+    return net(prompt, cache=cache_type(config=net.config), logits_to_keep=1).cache
+
+
+def _decoder(net: Any, cache: Any) -> Callable[[], None]:
+    def run() -> None:
+        for _ in range(STEPS):
+            net(torch.ones(1, 1, dtype=torch.long), cache=cache)
+        cache.crop(-STEPS)
+
+    return run
+
+
+def _race(
+    what: str, tokens: int, runs: dict[str, Callable[[], Any]], rounds: int
+) -> Iterator[tuple[str, float]]:
+    times = alternate({name: timed(run) for name, run in runs.items()}, rounds)
+    yield f"SmolLM2 {what}, tokens a second", tokens / median(times["bandattn"])
+    yield f"SmolLM2 {what}, against SDPA", median_ratio(times["SDPA"], times["bandattn"])
 
 
 @torch.no_grad()
 def model(rounds: int) -> Iterator[tuple[str, float]]:
     register()
-    prompt = torch.randint(1000, (1, CONTEXT))
-
-    def decoder(attention: str, cache_type: Any) -> Callable[[], None]:
-        net: Any = AutoModelForCausalLM.from_pretrained(
-            NAME, attn_implementation=attention, dtype=torch.float32
-        )
-        cache = cache_type(config=net.config)
-        net(prompt, cache=cache, logits_to_keep=1)
-
-        def run() -> None:
-            for _ in range(STEPS):
-                net(prompt[:, :1], cache=cache)
-            cache.crop(-STEPS)
-
-        return run
-
+    load = partial(AutoModelForCausalLM.from_pretrained, NAME, dtype=torch.float32)
     try:
-        runs = {
-            "bandattn": decoder("bandattn", InPlaceCache),
-            "SDPA": decoder("sdpa", DynamicCache),
-        }
+        nets = {name: load(attn_implementation=how) for name, (how, _) in SETUPS.items()}
     except OSError as error:
         print(f"skipped {NAME}: {error}")
         return
-    times = alternate({name: timed(run) for name, run in runs.items()}, rounds)
-    for name, seconds in times.items():
-        yield f"SmolLM2 tokens a second at {CONTEXT} tokens, {name}", STEPS / median(seconds)
-    yield "SmolLM2 speed against SDPA", median_ratio(times["SDPA"], times["bandattn"])
+    for context in CONTEXTS:
+        prompt = torch.randint(1000, (1, context))
+        prefills: dict[str, Callable[[], Any]] = {
+            name: partial(_prefill, net, SETUPS[name][1], prompt) for name, net in nets.items()
+        }
+        yield from _race(f"prompt of {context}", context, prefills, rounds // 2)
+        decoders = {name: _decoder(net, prefills[name]()) for name, net in nets.items()}
+        yield from _race(f"decode at {context}", STEPS, decoders, rounds)

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bandattn
-from bandattn.compat.transformers import register
+from bandattn.compat.transformers import InPlaceCache, register
 
 
 def main() -> None:
@@ -38,15 +38,16 @@ def main() -> None:
         text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     inputs = tokenizer(text, return_tensors="pt", add_special_tokens=not tokenizer.chat_template)
 
-    def generate() -> list[int]:
-        tokens = model.generate(**inputs, max_new_tokens=options.tokens, do_sample=False)
+    def generate(**cache: InPlaceCache) -> list[int]:
+        tokens = model.generate(**inputs, **cache, max_new_tokens=options.tokens, do_sample=False)
         return list(tokens[0, inputs.input_ids.shape[1] :].tolist())
 
     start = time.perf_counter()
-    tokens = generate()
+    tokens = generate(cache=InPlaceCache(model.config))
     rate = len(tokens) / (time.perf_counter() - start)
     print(tokenizer.decode(tokens, skip_special_tokens=True))
-    print(f"\n{len(tokens)} tokens at {rate:.1f} a second on the {bandattn.info().isa} kernels")
+    print(f"\n{len(tokens)} tokens at {rate:.1f} a second")
+    print(f"{bandattn.call_count()} attention calls ran on the {bandattn.info().isa} kernels")
 
     if options.check:
         model.set_attn_implementation("eager")

@@ -90,3 +90,27 @@ def test_a_restart_after_cached_tokens_is_refused():
     wanted = eager(tokens, position_ids=PACKED, cache=eager(first).cache).logits
     said = lengths(0, 7, cached=2)
     assert_close(ours(tokens, position_ids=PACKED, cache=ours(first).cache, **said).logits, wanted)
+
+
+def test_a_rule_that_we_cannot_read_keeps_eagers_documents(monkeypatch):
+    functions = transformers.AttentionMaskInterface._global_mapping
+    ours_alone = functions["bandattn"]
+
+    def opaque(mask_function, **request):
+        return ours_alone(mask_function=lambda *indices: mask_function(*indices), **request)
+
+    monkeypatch.setitem(functions, "bandattn", opaque)
+    eager, ours = language_models("llama")
+    tokens = torch.randint(2, 99, (1, 7))
+    assert_close(ours(tokens, position_ids=PACKED, use_cache=False).logits, apart(eager, tokens))
+
+
+def test_a_decoders_documents_do_not_cut_the_keys_of_cross_attention():
+    config = transformers.BartConfig(attn_implementation="bandattn")
+    q, (k, v), layer = torch.randn(1, 2, 7, 8), torch.randn(2, 1, 2, 9, 8), torch.nn.Module()
+    real = torch.arange(9)[None] < 8
+    mask = transformers.masking_utils.create_bidirectional_mask(config, q[:, 0], real, k[:, 0])
+    attend = transformers.AttentionInterface()["bandattn"]
+    assert_close(attend(layer, q, k, v, mask, position_ids=PACKED), attend(layer, q, k, v, mask))
+    with pytest.raises(ValueError, match="must cover the tokens"):
+        attend(layer, q, k, v, mask, **lengths(0, 3, 7))

@@ -16,6 +16,7 @@ CALL_US = [
         "vit",
         "swin",
         "siglip2_vision_model",
+        "phi4_multimodal_vision",
         "wav2vec2",
         "whisper",
         "audio-spectrogram-transformer",

@@ -60,10 +60,10 @@ def _of_each_kind(kinds):
     return first if len(first) >= LAYERS else list(range(min(LAYERS, len(kinds))))
 
 
-def _shrink(config, narrow):
+def _shrink(config, narrow, shallow):
     fields = dict(vars(config))
     depth = getattr(config, "num_hidden_layers", None)
-    depth = depth if type(depth) is int and depth > FEW_LAYERS else None
+    depth = depth if type(depth) is int and depth > FEW_LAYERS and shallow else None
     kinds = next(
         (fields[n] for n in ("layer_types", "layers_block_type") if fields.get(n)),
         [0] * (depth or 0),
@@ -72,12 +72,14 @@ def _shrink(config, narrow):
 
     for name, value in fields.items():
         if isinstance(value, PreTrainedConfig):
-            _shrink(value, narrow)
+            _shrink(value, narrow, shallow)
         elif type(value) is int:
             value = _limit(FREE_SIZES, name, value)
             value = _narrowed(name, value, fields) if narrow else value
-            if DEPTH.match(name) and value > FEW_LAYERS:
+            if shallow and DEPTH.match(name) and value > FEW_LAYERS:
                 value = len(kept) if value == depth else LAYERS
+        elif not shallow:
+            continue
         elif isinstance(value, (list, tuple)) and len(value) == depth and not name.startswith("_"):
             value = [value[n] for n in kept]
         elif name == "depths" and isinstance(value, (list, tuple)):
@@ -132,9 +134,9 @@ def _override(config):
 def tiny_configs(config_class):
     """Candidates, the smallest first. A later one keeps more of the default's sizes."""
     default = config_class(**copy.deepcopy(ARGUMENTS.get(config_class.model_type, {})))
-    for narrow, fills in ((True, True), (True, False), (False, False)):
+    for narrow, shallow, fills in ((1, 1, 1), (1, 1, 0), (0, 1, 0), (1, 0, 1), (0, 0, 0)):
         config = copy.deepcopy(default)
-        _shrink(config, narrow)
+        _shrink(config, narrow, shallow)
         if fills:
             _fill(config)
         if narrow:

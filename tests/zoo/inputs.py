@@ -50,6 +50,7 @@ def _images(config, names):
     if name is None:
         return
     size = _pair(_field(config, "image_size", "img_size", default=128))
+    size = size if max(size) <= LARGEST_IMAGE else (256, 256)
     channels, frames = (
         _field(config, "num_channels", default=3),
         _field(config, "num_frames", default=2),
@@ -61,9 +62,11 @@ def _images(config, names):
         (1, channels, *size),
         (2, channels, *size),
     )
-    for shape in dict.fromkeys(shapes) if max(size) <= LARGEST_IMAGE else ():
+    for shape in dict.fromkeys(shapes):
         images = {name: torch.randn(BATCH, *shape)}
         yield images
+        if "image_attention_mask" in names:
+            yield images | {"image_attention_mask": torch.ones(BATCH, TOKENS, shape[0])}
         if "image_sizes" in names:
             yield images | {"image_sizes": torch.tensor([size] * BATCH)}
     flat = {name: torch.randn(BATCH, 36, channels * patch**2)}
@@ -93,7 +96,7 @@ def _sounds(config, names):
             "input_feat_per_channel",
             "input_dim",
         )
-        for bins in dict.fromkeys([_field(config, *known, "feature_size", default=80), 128, 160]):
+        for bins in dict.fromkeys([_field(config, *known, "feature_size", default=80), 128, 160, 320]):
             whole = 2 * _field(config, "max_source_positions", default=FRAMES)
             for shape in ((FRAMES, bins), (bins, FRAMES), (bins, whole)):
                 yield {"input_features": torch.randn(BATCH, *shape)}
@@ -157,6 +160,8 @@ def guesses(model):
     media = [*_images(config, names), *_sounds(config, names)]
     text = {"input_ids": _tokens()} if "input_ids" in names else {}
     decoder = {"decoder_input_ids": _tokens(7)} if "decoder_input_ids" in names else {}
+    if "lang_ids" in names:
+        text["lang_ids"] = torch.zeros(BATCH, dtype=torch.long)
     if "bbox" in names:
         text["bbox"] = torch.tensor([1, 2, 5, 9]).expand(BATCH, TOKENS, 4)
     if "qformer_input_ids" in names:

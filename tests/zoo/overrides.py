@@ -65,6 +65,8 @@ OVERRIDES = {
     "pix2struct_text_model": {"initializer_range": 0.02},
     "step3p5": {"sliding_window": 4},
     "unlimited_ocr_text|dots3_note_text": {"num_key_value_heads": 4, "swa_num_key_value_heads": 4},
+    "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 32},
+    "instructblip(video)?|blip-2": {"num_query_tokens": 4},
     "patchtsmixer": {"self_attn": True},
     "blt": {"encoder_hash_byte_group_vocab": 128, "use_cache": False},
     "moonshine_streaming": {"num_key_value_heads": 4},

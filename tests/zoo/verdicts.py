@@ -4,6 +4,7 @@ import resource
 import signal
 import traceback
 import warnings
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
@@ -81,23 +82,33 @@ def _sdpa_gives(found, scenario, eager, config, inputs):
     return False
 
 
+def _judge(scenario, wanted, ours, eager, config, inputs):
+    try:
+        found = run(scenario, ours, inputs)
+    except Exception as error:
+        return REFUSED if _is_a_refusal(error) else CRASHES, f" ({_in_a_line(error)})"
+    difference = _difference(found, wanted)
+    if not difference:
+        return AGREES, ""
+    if _sdpa_gives(found, scenario, eager, config, inputs):
+        return AS_SDPA, ""
+    if _difference(run(scenario, nudged(eager), inputs), wanted):
+        return NOT_BUILT, f" ({UNSTABLE})"
+    return DIFFERS, f" ({difference})"
+
+
 def _compare(eager, config, inputs):
-    ours, compared, as_sdpa = build_like(eager, config, "bandattn"), [], []
+    """The worst verdict of any scenario, and the scenarios that have it."""
+    ours, found = build_like(eager, config, "bandattn"), defaultdict(list)
     for scenario in SCENARIOS:
         try:
             wanted = run(scenario, eager, inputs)
         except Exception:
             continue  # the model has no such call
-        found = run(scenario, ours, inputs)
-        compared.append(scenario)
-        if difference := _difference(found, wanted):
-            if _sdpa_gives(found, scenario, eager, config, inputs):
-                as_sdpa.append(scenario)
-            elif _difference(run(scenario, nudged(eager), inputs), wanted):
-                return NOT_BUILT, f"{scenario}: {UNSTABLE}"
-            else:
-                return DIFFERS, f"{scenario}: {difference}"
-    return (AS_SDPA, ", ".join(as_sdpa)) if as_sdpa else (AGREES, ", ".join(compared))
+        verdict, detail = _judge(scenario, wanted, ours, eager, config, inputs)
+        found[verdict].append(scenario + detail)
+    worst = next(v for v in (CRASHES, DIFFERS, NOT_BUILT, REFUSED, AS_SDPA, AGREES) if v in found)
+    return worst, ", ".join(found[worst])
 
 
 def _examine(name, seed):
@@ -113,7 +124,7 @@ def _examine(name, seed):
         except Exception as error:
             return REFUSED if _is_a_refusal(error) else CRASHES, _in_a_line(error)
     warned = any(issubclass(warning.category, NotUsedWarning) for warning in caught)
-    if verdict in FAULTS:
+    if verdict in (*FAULTS, NOT_BUILT):
         return verdict, detail
     if bandattn.call_count() == before:
         return (NEVER_CALLS, f"and warns: {detail}") if warned else (SILENT, "")

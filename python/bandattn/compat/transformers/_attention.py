@@ -14,7 +14,7 @@ from ._keywords import refuse_unknown_tensors
 from ._layers import ignores_is_causal, is_in_a_tower
 from ._mask import BandMask
 from ._models import wants_weights
-from ._packing import Options, Sizes, with_lengths, with_restarts, within_documents
+from ._packing import Options, Sizes, is_ordered, with_lengths, with_restarts, within_documents
 from ._selection import TOKEN_COUNTS, block_size_of, real_keys, selected_keys
 
 _MAX_HEAD_SIZE = 1024
@@ -51,6 +51,10 @@ def _visible_keys(
         options, real = mask.options(sizes[1], sizes[2]), mask.request.get("attention_mask")
         if positions is None:
             positions = mask.positions
+        # With other keys than its own tokens and no order among them, it is cross-attention.
+        crosses = mask.band is not None and not is_ordered(mask.band) and sizes[1] != sizes[2]
+        if mask.has_documents or crosses:
+            positions = None
     elif mask is None:
         options = _without_a_mask(module, keywords)
         if (counts := keywords.get(TOKEN_COUNTS)) is not None:
@@ -64,7 +68,7 @@ def _visible_keys(
         starts = positions = None
     if starts is not None:
         options = with_lengths(options, sizes, starts, keywords.get("cu_seq_lens_k"))
-    elif positions is not None and documents is None:
+    elif positions is not None:
         options = with_restarts(options, sizes, positions, real)
     if documents is not None:
         options = within_documents(options, *documents)

@@ -18,17 +18,24 @@ _OWN_ATTENTION = {
 
 
 @cache
-def attends_by_itself(layer: Any) -> bool:
-    """Judged by the names that the class's code uses, since transformers has no flag for it."""
-    names = {
+def _names_in(layer: Any) -> set[str]:
+    """The names that a class's code uses. transformers has no flag for how a layer attends."""
+    return {
         name
         for base in layer.__mro__
         for method in vars(base).values()
         if inspect.isfunction(method)
         for name in inspect.unwrap(method).__code__.co_names
     }
+
+
+def calls_us(layer: Any) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in _names_in(layer) and not issubclass(layer, PreTrainedModel)
+
+
+def attends_by_itself(layer: Any) -> bool:
     is_attention = "Attention" in layer.__name__ or "Attn" in layer.__name__
-    return is_attention and "ALL_ATTENTION_FUNCTIONS" not in names and bool(names & _OWN_ATTENTION)
+    return is_attention and not calls_us(layer) and bool(_names_in(layer) & _OWN_ATTENTION)
 
 
 def ignores_is_causal(layer: Module) -> bool:

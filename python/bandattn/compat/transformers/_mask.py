@@ -10,7 +10,7 @@ from transformers import masking_utils as stock
 
 from ._band import band_of
 from ._lazy import LazyTensor
-from ._models import SELF_ATTENDING
+from ._models import only_attends_by_itself
 from ._private import is_ours
 from ._tracing import can_read_values
 
@@ -24,6 +24,7 @@ class BandMask(LazyTensor):
     band: dict[str, Any] | None
     request: dict[str, Any]
     positions: Tensor | None
+    has_documents: bool  # transformers has found them itself, and they are in the rule
     keeps: Tensor | None
 
     def build(self) -> Tensor:
@@ -33,10 +34,11 @@ class BandMask(LazyTensor):
     def options(self, q_size: int, kv_size: int) -> dict[str, Any]:
         """Options for `attention`."""
         self.check_unwritten()
+        past = {"q_offset": self.request["q_offset"]}  # for the search for packed documents
         if self.real_tensor is not None:  # someone has had the real mask, and may have changed it
-            return {"mask": self.real_tensor[..., :kv_size]}
+            return {"mask": self.real_tensor[..., :kv_size], **past}
         if self.band is None:
-            return {"mask": self.keeps}
+            return {"mask": self.keeps, **past}
         made_for = self.request["q_length"], self.request["kv_length"]
         if self.band and made_for != (q_size, kv_size):
             if made_for == (1, kv_size):  # eager attention gives every query this one row
@@ -53,7 +55,7 @@ class BandMask(LazyTensor):
 
 class _Pending(threading.local):
     def __init__(self) -> None:
-        self.positions: Tensor | None = None
+        self.found: tuple[Tensor | None, bool] = None, False
 
 
 _pending = _Pending()
@@ -76,8 +78,8 @@ def note_positions(
     )
     # Our mask function may be registered under another name, but other graphs must not change.
     if is_ours(config) or not torch.compiler.is_compiling():
-        makes_no_mask = result[0]
-        _pending.positions = None if makes_no_mask else position_ids
+        makes_no_mask, _, documents, *_ = result
+        _pending.found = None if makes_no_mask else position_ids, documents is not None
     return result
 
 
@@ -90,7 +92,7 @@ def _is_all_real(request: dict[str, Any]) -> bool:
 
 def make_mask(**request: Any) -> BandMask | None:
     """Takes the keywords of transformers' own mask functions."""
-    positions, _pending.positions = _pending.positions, None
+    (positions, has_documents), _pending.found = _pending.found, (None, False)
     eager_may_skip = request.get("allow_is_bidirectional_skip")
     for name in ("q_offset", "kv_offset"):
         offset = request.get(name, 0)
@@ -107,12 +109,13 @@ def make_mask(**request: Any) -> BandMask | None:
         request["kv_length"],
     )
     if band == {} and eager_may_skip:
-        if getattr(request.get("config"), "model_type", "") in SELF_ATTENDING:
+        if only_attends_by_itself(request.get("config")):
             return None  # such layers check the shape of a mask that they get
         # transformers may not know the length of keys that it need not mask.
         request.update(q_length=1, kv_length=1)
     shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
     mask = BandMask.posing_as(shape, request.get("dtype", torch.float32), request.get("device"))
-    mask.band, mask.request, mask.positions = band, request, positions
+    mask.band, mask.request = band, request
+    mask.positions, mask.has_documents = positions, has_documents
     mask.keeps = stock.sdpa_mask(**request) if band is None else None
     return mask

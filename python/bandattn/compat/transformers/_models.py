@@ -11,16 +11,22 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from ... import call_count
-from ._layers import attends_by_itself, mark_layers
+from ._layers import attends_by_itself, calls_us, mark_layers
 from ._private import NAME, is_ours
 from ._selection import pass_token_counts, selects_blocks
 
-SELF_ATTENDING: set[str] = set()
-"""The model types in which some layer attends by itself."""
+# The model types in which some layer attends by itself, and those in which some layer calls us.
+_self_attending: set[str] = set()
+_calling: set[str] = set()
 
 
 class NotUsedWarning(UserWarning):
     """A model was loaded with `attn_implementation="bandattn"`, and attends by itself."""
+
+
+def only_attends_by_itself(config: Any) -> bool:
+    family = getattr(config, "model_type", None)
+    return family in _self_attending and family not in _calling
 
 
 def _parts(module: Module) -> Iterator[Module]:
@@ -89,8 +95,10 @@ def _watch(model: PreTrainedModel) -> None:
         if selects_blocks(part):
             part.register_forward_pre_hook(pass_token_counts, with_kwargs=True)
     kinds: set[Any] = {type(part) for part in parts}
+    if any(calls_us(kind) for kind in kinds):
+        _calling.add(model.config.model_type)
     if own := sorted(kind.__name__ for kind in kinds if attends_by_itself(kind)):
-        SELF_ATTENDING.add(model.config.model_type)
+        _self_attending.add(model.config.model_type)
         warnings.warn(
             f'{type(model).__name__} was loaded with attn_implementation="bandattn", but it '
             f"attends by itself in {', '.join(own)}: those layers do not run on bandattn",

@@ -28,6 +28,11 @@ class PackingWarning(UserWarning):
     """Positions restart in a call where eager attention would not keep the documents apart."""
 
 
+def is_ordered(options: Options) -> bool:
+    """Whether a query's position decides which keys it sees."""
+    return any(options.get(name) is not None for name in ("causal", "left", "right", "chunk"))
+
+
 def _narrowed(options: Options, lo: Tensor, hi: Tensor) -> Options:
     if (old := options.get("key_range")) is not None:
         lo, hi = lo.maximum(old[..., 0]), hi.minimum(old[..., 1])
@@ -122,7 +127,7 @@ def with_lengths(
     rows = torch.arange(batch, device=starts.device)[:, None]
     tokens = rows * sq + torch.arange(sq, device=starts.device)
     documents = torch.searchsorted(starts, tokens, right=True)
-    ordered = any(options.get(name) is not None for name in ("causal", "left", "right", "chunk"))
+    ordered = is_ordered(options)
     same = (starts == key_starts).all()
     # Under a static cache there are more keys than queries even in the first call.
     if _is_known_to_be_zero(_past(options, sizes)) and (ordered or sq == sk):
