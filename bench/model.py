@@ -46,6 +46,8 @@ def model(rounds: int) -> Iterator[tuple[str, float]]:
     except OSError as error:
         print(f"skipped {NAME}: {error}")
         return
+    # Where the weights lie in memory changes their speed, so both models read the same ones.
+    nets["SDPA"].load_state_dict(nets["bandattn"].state_dict(), assign=True)
     for context in CONTEXTS:
         prompt = torch.randint(1000, (1, context))
         prefills: dict[str, Callable[[], Any]] = {

@@ -47,13 +47,14 @@ def needs_operator(first: object, arguments: Iterable[object]) -> bool:
         return True
     from ._torch_private import count_dispatch_modes, in_forward_mode, in_transform
 
+    given = (x for x in arguments if x is not None)
     return bool(
         torch.is_autocast_enabled("cpu" if first.is_cpu else "cuda")
         or count_dispatch_modes()
         or in_transform()
         or in_forward_mode()
         or torch.jit.is_tracing()
-        or (torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in arguments))
+        or (torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in given))
     )
 
 

@@ -89,6 +89,8 @@ def with_restarts(
     batch, sq, _ = sizes
     if sq < 2 or positions.shape not in ((1, sq), (batch, sq)):
         return options
+    if can_read_values() and positions.diff().min() >= 0:  # the usual case, in every layer
+        return options
     positions, past = positions.expand(batch, sq), _past(options, sizes)
     if real is None:
         real = torch.ones_like(positions, dtype=torch.bool)
@@ -97,8 +99,6 @@ def with_restarts(
         real = real[:, index.clamp(0, real.shape[1] - 1)].bool()
     highest = positions.masked_fill(~real, -_LAST_POSITION).cummax(-1).values
     falls = real & (positions < highest)
-    if can_read_values() and not falls.any():
-        return options
     if not _is_known_to_be_zero(past):
         require(
             ~(falls & (positions == 0)).any(),
