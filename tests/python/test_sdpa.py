@@ -148,3 +148,9 @@ def test_the_output_has_pytorchs_strides(name, layout, trains):
         assert ours.stride() == wanted.stride()
         if None not in more:
             torch.testing.assert_close(ours, wanted)
+
+
+def test_nested_tensors_are_refused():
+    x = torch.nested.nested_tensor([torch.ones(3, 2, 8), torch.ones(5, 2, 8)], layout=torch.jagged)
+    with pytest.raises(TypeError, match="is a nested tensor"):
+        scaled_dot_product_attention(*[x.transpose(1, 2)] * 3)

@@ -96,7 +96,9 @@ def _sounds(config, names):
             "input_feat_per_channel",
             "input_dim",
         )
-        for bins in dict.fromkeys([_field(config, *known, "feature_size", default=80), 128, 160, 320]):
+        for bins in dict.fromkeys(
+            [_field(config, *known, "feature_size", default=80), 128, 160, 320]
+        ):
             whole = 2 * _field(config, "max_source_positions", default=FRAMES)
             for shape in ((FRAMES, bins), (bins, FRAMES), (bins, whole)):
                 yield {"input_features": torch.randn(BATCH, *shape)}

@@ -73,6 +73,10 @@ def attend(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`plain` takes `is_causal`, `scale` and the tensors by name, and has a second derivative."""
+    if query.is_nested or key.is_nested or value.is_nested:
+        raise TypeError(
+            "query, key or value is a nested tensor: use bandattn.attention's packed form"
+        )
     ranks = [x.ndim for x in (query, key, value)]
     if min(ranks) < 2:
         raise ValueError(f"query, key and value have ranks {ranks}: each must be (..., S, D)")
