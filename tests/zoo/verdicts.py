@@ -107,6 +107,8 @@ def _compare(eager, config, inputs):
             continue  # the model has no such call
         verdict, detail = _judge(scenario, wanted, ours, eager, config, inputs)
         found[verdict].append(scenario + detail)
+        if verdict == NOT_BUILT:
+            break
     worst = next(v for v in (CRASHES, DIFFERS, NOT_BUILT, REFUSED, AS_SDPA, AGREES) if v in found)
     return worst, ", ".join(found[worst])
 
