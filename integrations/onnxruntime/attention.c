@@ -76,7 +76,8 @@ static float number_at(const value *x, size_t n) {
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT32: return (float)((const uint32_t *)x->data)[n];
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64: return (float)((const int64_t *)x->data)[n];
     case ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64: return (float)((const uint64_t *)x->data)[n];
-    default: return (float)((const double *)x->data)[n];
+    case ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE: return (float)((const double *)x->data)[n];
+    default: return NAN;
     }
 }
 

@@ -1,4 +1,7 @@
-/* Number formats, one element at a time. Rounding is to nearest, ties to even. */
+/* Number formats, one element at a time. Rounding is to nearest, ties to even.
+ *
+ * The API refuses unknown types. Should one get here, it is never taken for a known one: it has no
+ * size, it loads as NaN, and nothing is stored. */
 #ifndef BA_CORE_DTYPE_H
 #define BA_CORE_DTYPE_H
 
@@ -14,7 +17,9 @@ BA_INLINE int ba_dtype_size(int32_t dtype) {
     case BANDATTN_BF16: return 2;
     case BANDATTN_F32:
     case BANDATTN_I32: return 4;
-    default: return 8;
+    case BANDATTN_F64:
+    case BANDATTN_I64: return 8;
+    default: return 0;
     }
 }
 
@@ -64,7 +69,8 @@ BA_INLINE double ba_load_real(const void *p, int32_t dtype) {
     case BANDATTN_F16: return ba_from_f16(*(const uint16_t *)p);
     case BANDATTN_BF16: return ba_from_bf16(*(const uint16_t *)p);
     case BANDATTN_BOOL: return *(const uint8_t *)p ? 0.0 : -INFINITY;
-    default: return *(const double *)p;
+    case BANDATTN_F64: return *(const double *)p;
+    default: return NAN;
     }
 }
 
@@ -73,7 +79,8 @@ BA_INLINE void ba_store_real(void *p, int32_t dtype, double x) {
     case BANDATTN_F32: *(float *)p = (float)x; break;
     case BANDATTN_F16: *(uint16_t *)p = ba_to_f16((float)x); break;
     case BANDATTN_BF16: *(uint16_t *)p = ba_to_bf16((float)x); break;
-    default: *(double *)p = x;
+    case BANDATTN_F64: *(double *)p = x; break;
+    default: break;
     }
 }
 

@@ -87,8 +87,20 @@ static void exp2_and_tanh(void) {
           "a special value of 2^x is wrong");
 }
 
+static void an_unknown_type_is_taken_for_no_other(void) {
+    enum { UNKNOWN = 99 };
+    double memory[VEC] = {0};
+    CHECK(ba_dtype_size(UNKNOWN) == 0, "it has a size");
+    CHECK(isnan(ba_load_real(memory, UNKNOWN)) && isnan(first_lane(vec_load_as(memory, UNKNOWN))),
+          "it loads as a number");
+    ba_store_real(memory, UNKNOWN, 1);
+    vec_store_as(memory, UNKNOWN, vec_splat(1));
+    CHECK(memory[0] == 0, "it is stored");
+}
+
 int test_vec(void);
 int test_vec(void) {
-    const test tests[] = {TEST(every_16_bit_number), TEST(moves_across_lanes), TEST(exp2_and_tanh)};
+    const test tests[] = {TEST(every_16_bit_number), TEST(moves_across_lanes), TEST(exp2_and_tanh),
+                          TEST(an_unknown_type_is_taken_for_no_other)};
     return run_once(tests, COUNT(tests));
 }

@@ -21,7 +21,8 @@ INLINE vec vec_load_as(const void *p, int32_t dtype) {
     case BANDATTN_F32: return vec_load(p);
     case BANDATTN_F16: return vec_load_f16(p);
     case BANDATTN_BF16: return vec_load_bf16(p);
-    default: return vec_load_bool(p);
+    case BANDATTN_BOOL: return vec_load_bool(p);
+    default: return vec_splat(NAN);
     }
 }
 
@@ -29,7 +30,8 @@ INLINE void vec_store_as(void *p, int32_t dtype, vec v) {
     switch (dtype) {
     case BANDATTN_F32: vec_store(p, v); break;
     case BANDATTN_F16: vec_store_f16(p, v); break;
-    default: vec_store_bf16(p, v);
+    case BANDATTN_BF16: vec_store_bf16(p, v); break;
+    default: break;
     }
 }
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 double rounded(double x, int32_t dtype) {
-    double room;
+    double room = 0;
     ba_store_real(&room, dtype, x);
     return ba_load_real(&room, dtype);
 }
