@@ -74,8 +74,13 @@ test-cuda test-hip: test-%: build-% .venv/ready
 gpu-check:
 	PYTHON=$(PYTHON) tests/gpu/check
 
-sanitize: build-sanitize
+# ThreadSanitizer takes the tests in which threads share a tile or a chain. GCC's needs addresses
+# that are not randomised.
+sanitize: build-sanitize build/tsan/CMakeCache.txt
 	BANDATTN_TEST_SCALE=0.3 ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure
+	cmake --build build/tsan -j $(JOBS) --target test_bits test_gradient_bits
+	BANDATTN_TEST_SCALE=0.15 setarch -R \
+		ctest --test-dir build/tsan -j $(JOBS) --output-on-failure -R '^(gradient_)?bits$$'
 
 lint: build/release/CMakeCache.txt build/aarch64/CMakeCache.txt python
 	clang-format --dry-run --Werror $(C_FILES)

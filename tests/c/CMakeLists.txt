@@ -38,6 +38,9 @@ foreach(name IN LISTS kernel_tests ITEMS allocation band errors)
   add_library(objects_${name} OBJECT test_${name}.c)
   add_program(${name} native $<TARGET_OBJECTS:objects_${name}>)
 endforeach()
+# The planner's functions are hidden in the shared library.
+add_harness(internal bandattn_static bandattn_cpu PORTABLE)
+add_program(plan internal test_plan.c)
 add_vec_test(portable PORTABLE bandattn_cpu)
 
 if(bandattn_arm)

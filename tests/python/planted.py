@@ -1,7 +1,10 @@
 """Kernels with one fault each, written apart from the doctor's own list of misreadings."""
 
 import ctypes
+import multiprocessing
+import tempfile
 import time
+from pathlib import Path
 
 import torch
 
@@ -77,8 +80,13 @@ def crashes_on_long_caches(q, k, v, **options):
     return right(q, k, v, **options)
 
 
+def sign_of_a_hang(doctor_pid):
+    return Path(tempfile.gettempdir()) / f"bandattn-planted-hang-{doctor_pid}"
+
+
 def hangs_on_long_caches(q, k, v, **options):
     if k.shape[1] == 257 and not options:
+        sign_of_a_hang(multiprocessing.parent_process().pid).touch()
         time.sleep(600)
     return right(q, k, v, **options)
 

@@ -1,7 +1,9 @@
 """`check` names planted faults, and leaves right kernels in peace."""
 
 import json
+import os
 from itertools import product
+from multiprocessing.connection import Connection
 
 import numpy as np
 import pytest
@@ -185,16 +187,30 @@ def _beside_the_kernels(monkeypatch, request):
     monkeypatch.chdir(request.path.parent)
 
 
-@pytest.mark.usefixtures("_beside_the_kernels")
+@pytest.fixture
+def _time_runs_out_only_in_a_hang(monkeypatch):
+    """The kernel says when it hangs, so a slow machine cannot pass for one."""
+    sign, poll = planted.sign_of_a_hang(os.getpid()), Connection.poll
+    sign.unlink(missing_ok=True)
+
+    def wait(pipe, seconds):
+        while not poll(pipe, 0.05):
+            if sign.exists():
+                sign.unlink()
+                assert seconds == 5
+                return False
+        return True
+
+    monkeypatch.setattr(Connection, "poll", wait)
+
+
+@pytest.mark.usefixtures("_beside_the_kernels", "_time_runs_out_only_in_a_hang")
 @pytest.mark.parametrize(
     ("name", "kind"),
     [("right", None), ("crashes_on_long_caches", "crash"), ("hangs_on_long_caches", "hang")],
 )
 def test_the_command(name, kind, capfd):
-    timeout = "5" if kind == "hang" else "60"
-    status = main(
-        ["check", f"planted:{name}", "--as", "flash-attn", "--json", "--timeout", timeout]
-    )
+    status = main(["check", f"planted:{name}", "--as", "flash-attn", "--json", "--timeout", "5"])
     report = json.loads(capfd.readouterr().out)
     assert (status, report["version"], report["complete"]) == (bool(kind), 1, True)
     assert [finding["kind"] for finding in report["findings"]] == [kind] * bool(kind)
