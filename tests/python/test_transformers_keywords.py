@@ -77,3 +77,10 @@ def test_a_sink_logit_for_each_token():
 def test_queries_of_one_sequence_over_the_keys_of_several():
     q, k, v = torch.randn(1, 2, 3, 8), *torch.randn(2, 4, 2, 5, 8)
     assert_close(attend(q, k, v, None)[0], plain(q, k, v)[0])
+
+
+@pytest.mark.parametrize("name", ["block_table", "k_cache", "v_cache"])
+def test_a_paged_cache_outside_continuous_batching_is_refused(name):
+    x = torch.randn(1, 2, 4, 8)
+    with pytest.raises(ValueError, match=f"passes the tensor `{name}`"):
+        attend(x, x, x, None, **{name: x})

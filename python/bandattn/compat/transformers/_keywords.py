@@ -4,13 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
+from ._batching import is_batched
 from ._selection import TOKEN_COUNTS
 
 USED = {
     *("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "cache_position"),
     *("position_bias", "s_aux", "sinks", "block_indices", "indices", TOKEN_COUNTS),
-    *("block_table", "k_cache", "v_cache"),
 }
+USED_IN_CONTINUOUS_BATCHING = {"block_table", "k_cache", "v_cache"}
 
 # Models hand their keywords down to every layer, whatever they were meant for.
 HARMLESS = {
@@ -37,8 +38,9 @@ def _carries_a_tensor(value: Any) -> bool:
 
 
 def refuse_unknown_tensors(layer: Any, keywords: dict[str, Any]) -> None:
+    known = _KNOWN | USED_IN_CONTINUOUS_BATCHING if is_batched(keywords) else _KNOWN
     for name, value in keywords.items():
-        if name not in _KNOWN and _carries_a_tensor(value):
+        if name not in known and _carries_a_tensor(value):
             raise ValueError(
                 f"{type(layer).__name__} passes the tensor `{name}` to its attention function. "
                 "bandattn does not know it, and the result may depend on it: leave it out of the "
