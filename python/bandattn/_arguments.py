@@ -7,6 +7,8 @@ import numpy as np
 
 from ._arrays import lend, refuse_tangents
 
+MAX_HEAD_SIZE = 1024
+
 _ALIGNMENTS = {"top_left": 1, "bottom_right": 2}
 _COMPUTE_TYPES = {"float32": 1, "f32": 1, "float16": 2, "f16": 2, "bfloat16": 3, "bf16": 3}
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_MAX_HEAD_SIZE = 1024
+from ..._arguments import MAX_HEAD_SIZE
 
 
 def check_qv(q: Tensor, v: Tensor, qv: Tensor | None) -> None:
@@ -13,8 +13,8 @@ def check_qv(q: Tensor, v: Tensor, qv: Tensor | None) -> None:
         raise ValueError(f"qv has shape {tuple(qv.shape)}: it must be {shape}")
     if qv.dtype != q.dtype:
         raise TypeError(f"qv is {qv.dtype}: it must have q's type, {q.dtype}")
-    if (channels := q.shape[-1] + qv.shape[-1]) > _MAX_HEAD_SIZE:
-        raise ValueError(f"q and qv have {channels} channels: the most is {_MAX_HEAD_SIZE}")
+    if (channels := q.shape[-1] + qv.shape[-1]) > MAX_HEAD_SIZE:
+        raise ValueError(f"q and qv have {channels} channels: the most is {MAX_HEAD_SIZE}")
 
 
 def _adjacent(v: Tensor, k: Tensor) -> bool:

@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ... import info
+from ..._arguments import MAX_HEAD_SIZE
 from ..._torch_private import destroy_library, in_forward_mode
 from ._function import attend
-
-_MAX_HEAD_SIZE = 1024
 
 
 def _stock(*arguments: Any, **keywords: Any) -> Any:
@@ -47,7 +46,7 @@ def _fits(query: Tensor, value: Tensor) -> bool:
     if query.is_nested or not (query.is_cpu or (query.is_cuda and info().gpu)):
         return False
     sizes = query.shape[-1:] + value.shape[-1:]
-    return query.dtype != torch.float64 and all(0 < size <= _MAX_HEAD_SIZE for size in sizes)
+    return query.dtype != torch.float64 and all(0 < size <= MAX_HEAD_SIZE for size in sizes)
 
 
 def _dispatch(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **keywords: Any) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ... import attention, merge
+from ..._arguments import MAX_HEAD_SIZE
 from ..._arrays import draw_seed
 from ._batching import batched_keys, is_batched
 from ._cache import RingWindow
@@ -16,8 +17,6 @@ from ._mask import BandMask
 from ._models import wants_weights
 from ._packing import Options, Sizes, is_ordered, with_lengths, with_restarts, within_documents
 from ._selection import TOKEN_COUNTS, block_size_of, real_keys, selected_keys
-
-_MAX_HEAD_SIZE = 1024
 
 # Their eager attention applies the sink to the output, and returns the weights without it.
 _WEIGHTS_WITHOUT_SINKS = ("granite_swa", "granitemoe_swa")
@@ -111,7 +110,7 @@ def _weights(q: Tensor, k: Tensor, sinks: Tensor | None, options: Options) -> Te
     one_hot = torch.eye(k.shape[1], dtype=k.dtype, device=k.device)
     parts = [
         _attend(q, k, columns[:, None].expand(*k.shape[:3], -1), sinks, options)
-        for columns in one_hot.split(_MAX_HEAD_SIZE, 1)
+        for columns in one_hot.split(MAX_HEAD_SIZE, 1)
     ]
     return torch.cat(parts, -1).transpose(1, 2).contiguous()
 
