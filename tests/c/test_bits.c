@@ -9,7 +9,7 @@ static call generate_long_call(int seed) {
     seed_random((uint64_t)seed);
     if (seed % 3 == 0) return generate_call(generate_sizes(5000000));
     const int64_t kv_heads = PICK(1, 2, 3), dim = PICK(16, 24);
-    return generate_call((sizes){.sq = PICK(1, 1, 3, 10),
+    return generate_call((sizes){.sq = PICK(1, 1, 3, 10, PREFILL_ROWS / 4 + 1),
                                  .sk = random_int(600, 6000),
                                  .batch = PICK(1, 2),
                                  .heads = kv_heads * PICK(1, 4),
@@ -138,7 +138,7 @@ static bandattn_tensor with_room(const bandattn_tensor *t, int64_t before, int64
 static void same_bits_for_any_capacity_or_padding(void) {
     for (int seed = 0; seed < trials(40); seed++, free_tensors()) {
         seed_random((uint64_t)seed);
-        const sizes s = {.sq = PICK(1, 3, 30),
+        const sizes s = {.sq = PICK(1, 3, 12, PREFILL_ROWS / 2 + 1),
                          .sk = random_int(30, 2500),
                          .heads = 4,
                          .kv_heads = 2,

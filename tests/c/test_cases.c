@@ -56,14 +56,15 @@ static void expect(call *c, int line, bool lse, bandattn_tensor wanted) {
     own = with_new_outputs(c);
     attend(&own);
     compare(&own, line, lse, &wanted, 1, 1e-6);
-    call wide = with_repeated_heads(c, 17);
+    const int64_t copies = ba_ceil_div(PREFILL_ROWS, ba_max(c->args.q.shape[1], 1));
+    call wide = with_repeated_heads(c, copies);
     attend(&wide);
-    compare(&wide, line, lse, &wanted, 17, 1e-6);
+    compare(&wide, line, lse, &wanted, copies, 1e-6);
     if (!test_rounds_to_bf16) return;
     wide = with_new_outputs(&wide);
     wide.args.compute = BF16;
     attend(&wide);
-    compare(&wide, line, lse, &wanted, 17, lse ? 2e-4 : 0x1p-8);
+    compare(&wide, line, lse, &wanted, copies, lse ? 2e-4 : 0x1p-8);
 }
 
 static void position(void) {

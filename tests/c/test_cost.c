@@ -74,7 +74,9 @@ static void hidden_blocks_are_never_read(void) {
                    allow_access(cache + (size_t)far * slot_bytes, SEEN * slot_bytes),
                "no memory"))
         return;
-    for (int64_t sq = 2; sq < 40; sq += 18) {
+    const int64_t rows[] = {2, 20, PREFILL_ROWS};
+    for (int i = 0; i < COUNT(rows); i++) {
+        const int64_t sq = rows[i];
         call c = call_on(cache, sq);
         c.band.q_offset = bandattn_all(far + 300);
         c.band.window = 20;

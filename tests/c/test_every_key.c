@@ -10,6 +10,9 @@
 
 enum { DIM = 16, V_DIM = 32, SPLIT = 512 };
 
+/* Decode with the fewest rows and with many, and prefill. */
+static const int64_t row_counts[] = {1, 17, PREFILL_ROWS};
+
 static void check_relative(const char *name, const bandattn_tensor *got,
                            const bandattn_tensor *wanted, double tolerance) {
     for (int64_t n = 0, count = count_of(got); n < count; n++) {
@@ -95,8 +98,8 @@ static void check_forward(const call *c, const call *exact) {
 static void in_any_band_and_cache(void) {
     for (int seed = 0; seed < trials(24); seed++, free_tensors()) {
         seed_random((uint64_t)seed);
-        const bool decode = seed % 3 == 0;
-        call c = integer_call(decode ? PICK(1, 3) : PICK(9, 17), 2, near_an_edge(1000, 6000),
+        const int64_t tokens[] = {PICK(1, 3), PREFILL_ROWS / 2 + 1, PICK(9, 14)};
+        call c = integer_call(tokens[seed % 3], 2, near_an_edge(1000, 6000),
                               (int32_t)PICK(F32, F16, BF16, BF16, BF16, BF16));
         generate_long_band(&c);
         const call exact = reference_of(&c);
@@ -126,7 +129,7 @@ static void alone_in_its_block(void) {
     for (int n = 0; n < 4 * COUNT(places); n++, free_tensors()) {
         seed_random((uint64_t)n);
         const int place = n / 2 % COUNT(places);
-        const int64_t sq = n < 2 * COUNT(places) ? 20 : 70; /* decode, then prefill */
+        const int64_t sq = n < 2 * COUNT(places) ? 20 : PREFILL_ROWS;
         const int64_t sk = 600, rows = n % 2 ? sq : 1;
         call c = integer_call(sq, 1, sk, n % 4 < 2 ? BF16 : F32);
         c.args.mask = TENSOR(BOOL, PLAIN, rows, sk);
@@ -139,8 +142,8 @@ static void alone_in_its_block(void) {
 
 /* Some keys without a value take nearly all the weight. The others must still be summed. */
 static void beside_much_heavier_keys(void) {
-    for (int64_t sq = 1; sq < 20; sq += 16, free_tensors()) {
-        call c = integer_call(sq, 1, 2000, BF16);
+    for (int i = 0; i < COUNT(row_counts); i++, free_tensors()) {
+        call c = integer_call(row_counts[i], 1, 2000, BF16);
         for (int64_t n = 0; n < count_of(&c.args.q); n++)
             put(&c.args.q, n, fabs(get(&c.args.q, n)));
         for (int64_t j = 50; j < 2000; j += 300) {
@@ -156,11 +159,15 @@ static void beside_much_heavier_keys(void) {
 /* With other weights, bf16 rounds each by up to 2^-8, but over a long row those errors must cancel.
  * Truncating would take about 2^-8.5 off every key. */
 static void rounded_weights_still_sum_to_one(void) {
-    call c = random_call((sizes){.sq = 20, .sk = 3000, .dim = DIM, .v_dim = 1, .dtype = BF16});
-    fill(&c.args.v, 1);
-    attend(&c);
-    for (int64_t n = 0; n < count_of(&c.args.out); n++)
-        CHECK(fabs(get(&c.args.out, n) - 1) <= 0x1p-11, "they sum to %.6f", get(&c.args.out, n));
+    for (int i = 0; i < COUNT(row_counts); i++) {
+        call c = random_call(
+            (sizes){.sq = row_counts[i], .sk = 3000, .dim = DIM, .v_dim = 1, .dtype = BF16});
+        fill(&c.args.v, 1);
+        attend(&c);
+        for (int64_t n = 0; n < count_of(&c.args.out); n++)
+            CHECK(fabs(get(&c.args.out, n) - 1) <= 0x1p-11, "they sum to %.6f",
+                  get(&c.args.out, n));
+    }
 }
 
 /* ---- The backward pass ---- */

@@ -3,18 +3,24 @@
 
 #include "support/accuracy.h"
 
-/* Each test runs on the decode kernel, the prefill kernel and, where there is one, the bf16 kernel.
- */
-enum { VARIANTS = 3, KEYS = 600, BEST = 555 };
+/* Each test runs on the decode kernel's dot products, on its transposed keys and on the prefill
+ * kernel, in f32 and in bf16. */
+static const sizes shapes[] = {
+    {.sq = 1, .dim = 32}, {.sq = 9, .dim = 1}, {.sq = PREFILL_ROWS, .dim = 1}};
+enum { VARIANTS = 2 * COUNT(shapes), KEYS = 600, BEST = 555 };
 
-/* One channel: the query is q, key BEST is `best` and the others are `rest`. V is the key's number
- * modulo 64, which bf16 holds exactly. */
+/* Only channel 0 counts: the query is q, key BEST is `best` and the others are `rest`. V is the
+ * key's number modulo 64, which bf16 holds exactly. */
 static call one_hot(int variant, double q, double best, double rest) {
-    call c = random_call((sizes){.sq = variant ? 20 : 1, .sk = KEYS, .dim = 1});
-    c.args.compute = variant == 2 ? BF16 : F32;
-    fill(&c.args.q, q);
-    fill(&c.args.k, rest);
-    put(&c.args.k, BEST, best);
+    const sizes *s = &shapes[variant / 2];
+    call c = random_call((sizes){.sq = s->sq, .sk = KEYS, .dim = s->dim, .v_dim = 1});
+    c.args.compute = variant % 2 ? BF16 : F32;
+    c.args.scale = bandattn_real_of(1);
+    const bandattn_tensor queries = slice(c.args.q, 3, 0, 1), keys = slice(c.args.k, 3, 0, 1);
+    fill(&c.args.q, 0);
+    fill(&queries, q);
+    fill(&keys, rest);
+    put(&keys, BEST, best);
     for (int j = 0; j < KEYS; j++)
         put(&c.args.v, j, j % 64);
     return c;
@@ -100,8 +106,8 @@ static void huge_and_tiny_values(void) {
 }
 
 static void the_last_position(void) {
-    for (int64_t sq = 1; sq < 40; sq += 30) {
-        call c = random_call((sizes){.sq = sq, .sk = 700, .dim = 8, .dtype = BF16});
+    for (int n = 0; n < COUNT(shapes); n++) {
+        call c = random_call((sizes){.sq = shapes[n].sq, .sk = 700, .dim = 8, .dtype = BF16});
         c.band.kv_origin = bandattn_all(BA_MAX_POSITION + 1 - 700);
         c.band.align = BANDATTN_BOTTOM_RIGHT;
         c.band.left = bandattn_int_of(INT64_MAX);

@@ -24,7 +24,7 @@ static void any_form(void) {
 static void any_form_across_splits(void) {
     for (int seed = 0; seed < trials(25); seed++, free_tensors()) {
         seed_random((uint64_t)seed);
-        call dense = generate_call((sizes){.sq = PICK(1, 3, 12),
+        call dense = generate_call((sizes){.sq = PICK(1, 3, 12, PREFILL_ROWS / 2 + 1),
                                            .sk = random_int(1100, 4000),
                                            .batch = 2,
                                            .heads = 4,

@@ -132,25 +132,26 @@ static void long_lists(void) {
 static void invariant_between_prefill_and_decode(void) {
     for (int seed = 0; seed < trials(8); seed++, free_tensors()) {
         seed_random((uint64_t)seed);
-        call whole = random_call((sizes){.sq = 20,
-                                         .sk = 1500,
+        const int64_t sq = PREFILL_ROWS, sk = 1500;
+        call whole = random_call((sizes){.sq = sq,
+                                         .sk = sk,
                                          .heads = PICK(2, 6),
                                          .kv_heads = 2,
                                          .dim = 24,
                                          .dtype = (int32_t)PICK(F32, BF16)});
         whole.args.invariant = whole.band.causal = 1;
         whole.band.align = BANDATTN_BOTTOM_RIGHT;
-        const int64_t qb = PICK(1, 20);
+        const int64_t qb = seed % 2 ? 1 : sq;
         add_lists(&whole, qb, PICK(1, 7));
         attend(&whole);
         const call parts = with_new_outputs(&whole);
-        for (int64_t i = 0; i < 20; i++) {
+        for (int64_t i = 0; i < sq; i++) {
             call step = parts;
             step.args.q = slice(parts.args.q, 1, i, 1);
             step.args.out = slice(parts.args.out, 1, i, 1);
             step.args.lse = slice(parts.args.lse, 2, i, 1);
             step.args.key_blocks = slice(parts.args.key_blocks, 2, i / qb, 1);
-            step.band.kv_len = bandattn_all(1481 + i);
+            step.band.kv_len = bandattn_all(sk - sq + 1 + i);
             attend(&step);
         }
         CHECK(same_results(&whole, &parts), "decode differs from prefill");

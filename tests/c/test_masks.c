@@ -64,7 +64,7 @@ static int64_t poison_hidden(call *c) {
 /* Past 8,192 keys a segment of a summary is longer than a block. */
 static call generate_masked_call(int seed) {
     seed_random((uint64_t)seed);
-    const int64_t kv_heads = PICK(1, 2), sq = PICK(1, 1, 3, 20, 70);
+    const int64_t kv_heads = PICK(1, 2), sq = PICK(1, 1, 3, 20, PREFILL_ROWS + 5);
     const sizes s = {.sq = sq,
                      .sk = sq > 3 ? PICK(100, 600) : PICK(100, 1300, 9000),
                      .batch = PICK(1, 2),
@@ -96,7 +96,7 @@ static void hidden_keys_are_inert(void) {
 }
 
 static void keys_between_key_ranges_are_inert(void) {
-    for (int64_t sq = 3; sq < 40; sq += 30) {
+    for (int64_t sq = 3; sq < 40; sq += 30) { /* with two heads, decode and prefill */
         call c = random_call((sizes){.sq = sq, .sk = 400, .heads = 2, .dim = 8});
         c.band.key_range = TENSOR(I32, PLAIN, 1, sq, 2);
         for (int64_t i = 0; i < sq; i++) {
@@ -130,7 +130,7 @@ static void the_bits_depend_on_neither_pages_nor_threads(void) {
 }
 
 static void a_small_f16_bias_counts(void) {
-    call c = random_call((sizes){.sq = 20, .sk = 128, .dim = 8, .dtype = F32});
+    call c = random_call((sizes){.sq = PREFILL_ROWS, .sk = 128, .dim = 8, .dtype = F32});
     c.args.mask = TENSOR(F16, PLAIN, 1, 1, 1, 128);
     fill_normal(&c.args.v, 1);
     for (int64_t j = 0; j < 128; j++)
@@ -140,7 +140,7 @@ static void a_small_f16_bias_counts(void) {
 
 /* Without its bias, the iterator would trim the block to this key and give the kernel no mask. */
 static void a_biased_key_alone_in_its_block_counts(void) {
-    const int64_t places[] = {0, 1, 126, 127, 128, 255}, sq = 70, sk = 256; /* prefill */
+    const int64_t places[] = {0, 1, 126, 127, 128, 255}, sq = PREFILL_ROWS, sk = 256;
     for (int n = 0; n < 2 * COUNT(places); n++, free_tensors()) {
         seed_random((uint64_t)n);
         call c =
@@ -149,6 +149,37 @@ static void a_biased_key_alone_in_its_block_counts(void) {
         for (int64_t e = 0; e < count_of(&c.args.mask); e++)
             put(&c.args.mask, e, e % sk == places[n / 2] ? 1 : -INFINITY);
         check_against_reference(&c);
+    }
+}
+
+/* Sequence b has one odd key, at first + b. It is hidden and NaN, or else it has a bias. */
+static void check_odd_keys(sizes s, int64_t first, int32_t mask_type, double odd) {
+    call c = random_call(s);
+    c.args.mask = TENSOR(mask_type, PLAIN, s.batch, 1, 1, s.sk);
+    fill(&c.args.mask, mask_type == BOOL);
+    for (int64_t b = 0; b < s.batch; b++)
+        put(&c.args.mask, b * s.sk + first + b, odd);
+    CHECK(poison_hidden(&c) == (odd > 0 ? 0 : s.batch), "other keys are hidden");
+    check_against_reference(&c);
+    free_tensors();
+}
+
+/* Masks are read in words of 64 keys, summarised in segments and applied in blocks. One odd key is
+ * all that shows a seam between two of them, since a second would have the mask read anyway. */
+static void one_odd_key_counts_wherever_it_is(void) {
+    const struct {
+        int32_t type;
+        double odd;
+    } masks[] = {{BOOL, 0}, {F16, -INFINITY}, {F32, -INFINITY}, {BF16, 8}, {F32, 8}};
+    for (int n = 0; n < COUNT(masks); n++) {
+        seed_random((uint64_t)n);
+        sizes s = {.sq = 1, .sk = 140, .batch = 140, .dim = 1};
+        check_odd_keys(s, 0, masks[n].type, masks[n].odd);
+        s = (sizes){.sq = PREFILL_ROWS, .sk = 140, .batch = 4, .dim = 1};
+        check_odd_keys(s, n % 2 ? 62 : 126, masks[n].type, masks[n].odd);
+        s = (sizes){.sq = 1, .sk = 4200, .batch = 4, .dim = 1}; /* a segment has two words */
+        check_odd_keys(s, 62, masks[n].type, masks[n].odd);
+        check_odd_keys(s, 126, masks[n].type, masks[n].odd);
     }
 }
 
@@ -220,7 +251,7 @@ static void rows_past_the_stored_summaries(void) {
 /* Powers of two make the product exact, so a mask that is scaled beforehand gives the same bits. */
 static void mask_scale_multiplies_the_mask_of_each_head(void) {
     const double scales[] = {1, 0.25, 0, 0x1p-7};
-    for (int64_t sq = 1; sq < 60; sq += 49) {
+    for (int64_t sq = 1; sq < 60; sq += 49) { /* with a group of two, decode and prefill */
         call c = random_call((sizes){.sq = sq, .sk = 300, .heads = 4, .kv_heads = 2, .dim = 8});
         call scaled = with_new_outputs(&c);
         c.args.mask = TENSOR(F16, PLAIN, sq, 300);
@@ -271,6 +302,7 @@ int main(void) {
                           TEST(the_bits_depend_on_neither_pages_nor_threads),
                           TEST(a_small_f16_bias_counts),
                           TEST(a_biased_key_alone_in_its_block_counts),
+                          TEST(one_odd_key_counts_wherever_it_is),
                           TEST(split_kv_covers_every_row_of_a_mask),
                           TEST(a_missing_page_that_one_head_sees_is_refused),
                           TEST(a_bool_mask_runs_as_the_band_that_it_spells),

@@ -66,6 +66,13 @@ static void check_sequence(const ba_problem *p, const ba_sequence_plan *plan,
     }
 }
 
+static bool check_call(call *c, ba_call *checked) {
+    bandattn_error error;
+    return CHECK(!ba_check_sizes(args_of(c), BA_FOR_KERNELS, checked, &error) &&
+                     !ba_check_contents(checked, &error),
+                 "%s", error.message);
+}
+
 /* Returns how many sequences are split along their keys. */
 static int check_plan(const ba_problem *p, int32_t threads) {
     const ba_kernels kernels = ba_choose_kernels(test_isa, p->compute);
@@ -107,17 +114,35 @@ static void every_row_and_key_is_covered_once(void) {
         if (seed % 2) c.args.k.stride[2] = 0; /* as if the heads of a token lay together */
         c.band = generate_band(batch, sq, sk);
         ba_call checked;
-        bandattn_error error;
-        if (!CHECK(!ba_check_sizes(args_of(&c), BA_FOR_KERNELS, &checked, &error) &&
-                       !ba_check_contents(&checked, &error),
-                   "%s", error.message))
-            return;
+        if (!check_call(&c, &checked)) return;
         split += check_plan(&checked.problem, threads[seed / 2 % COUNT(threads)]);
     }
     CHECK(split > 0, "no sequence was split");
 }
 
+/* Other tests reach a kernel by their count of rows. If the planner's choice moved, they would all
+ * still pass, on the other kernel. */
+static void the_tests_reach_both_kernels(void) {
+    const int64_t lengths[] = {1, 600, 1000000};
+    for (int n = 0; n < 4 * COUNT(lengths); n++) {
+        const bool prefill = n & 1;
+        call c = random_call(
+            (sizes){.sq = prefill ? PREFILL_ROWS : 3, .sk = 1, .dtype = n & 2 ? BF16 : F32});
+        c.args.k.shape[1] = c.args.v.shape[1] = lengths[n / 4];
+        c.args.k.stride[1] = c.args.v.stride[1] = 0;
+        ba_call checked;
+        if (!check_call(&c, &checked)) return;
+        const ba_kernels kernels = ba_choose_kernels(test_isa, checked.problem.compute);
+        ba_sequence_plan plan;
+        ba_make_plan(&checked.problem, &kernels, 3, &(ba_mask_summaries){0}, &plan);
+        CHECK(plan.kernel == (prefill ? kernels.prefill : kernels.decode),
+              "%" PRId64 " rows over %" PRId64 " keys run on the other kernel", plan.seq.q_len,
+              lengths[n / 4]);
+    }
+}
+
 int main(void) {
-    const test tests[] = {TEST(every_row_and_key_is_covered_once)};
+    const test tests[] = {TEST(every_row_and_key_is_covered_once),
+                          TEST(the_tests_reach_both_kernels)};
     return run_on_every_kernel(tests, COUNT(tests));
 }

@@ -8,6 +8,10 @@
 enum { F32 = BANDATTN_F32, F16 = BANDATTN_F16, BF16 = BANDATTN_BF16, F64 = BANDATTN_F64 };
 enum { BOOL = BANDATTN_BOOL, I32 = BANDATTN_I32, I64 = BANDATTN_I64 };
 
+/* So many rows on a KV head run on the prefill kernel with any count of keys. The decode kernel may
+ * take fewer, so a test of prefill uses this name. test_plan.c checks it. */
+enum { PREFILL_ROWS = 65 };
+
 typedef struct call {
     bandattn_args args;
     bandattn_band band;
