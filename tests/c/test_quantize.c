@@ -148,7 +148,7 @@ static void tokens_go_to_their_slots(void) {
         seed_random((uint64_t)seed);
         const int64_t heads = PICK(1, 5), dim = PICK(1, 20, 32, 96),
                       shape[] = {BATCH, PAGE, heads, dim};
-        const bool paged = ONE_IN(2), ring = ONE_IN(2), computed = ONE_IN(2), as_values = ONE_IN(2);
+        const bool paged = ONE_IN(2), ring = ONE_IN(2), computed = seed % 2, as_values = ONE_IN(2);
         const bandattn_tensor k =
             TENSOR(generate_float_type(), generate_layout(), BATCH, TOKENS, heads, dim);
         const bandattn_tensor zeros = slice(k, 1, 0, ONE_IN(4));
@@ -159,6 +159,10 @@ static void tokens_go_to_their_slots(void) {
             q.scale = computed
                           ? TENSOR(generate_float_type(), generate_layout(), BATCH, PAGE, heads, 1)
                           : generate_scale(4, shape, 0.01);
+        if (!q.format && seed % 4 == 0) { /* one for each channel */
+            q.scale = TENSOR(generate_float_type(), generate_layout(), heads, dim);
+            fill_normal(&q.scale, 0.01);
+        }
         bandattn_append_args a = append_of(&q, &k);
         a.compute_k_scale = computed && !q.format;
         if (as_values)
