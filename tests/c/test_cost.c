@@ -9,21 +9,21 @@ static uint64_t workspace_of(const call *c, const bandattn_context *context) {
 }
 
 static void under_32_mib_a_thread(void) {
-    const int64_t lengths[] = {131072, BA_MAX_POSITION}, dims[] = {64, 128, 576, 1024};
-    for (int n = 0; n < 48; n++) {
-        const int64_t sk = lengths[n % 2], sq = n / 2 % 2 ? sk : 1, dim = dims[n / 4 % 4];
-        const bandattn_options options = {sizeof options,
-                                          n < 16   ? 1
-                                          : n < 32 ? 2
-                                                   : 96,
-                                          test_isa, NULL, .user = NULL};
+    const int64_t lengths[] = {131072, BA_MAX_POSITION}, dims[] = {8, 128, 576, 1024};
+    const int32_t threads[] = {1, 2, 96};
+    for (int n = 0; n < 64 * COUNT(threads); n++) {
+        const int64_t sk = lengths[n % 2], sq = n / 2 % 2 ? sk : 1;
+        const int64_t dim = dims[n / 4 % 4], v_dim = dims[n / 16 % 4];
+        const bandattn_options options = {sizeof options, threads[n / 64], .max_isa = test_isa};
         bandattn_context *context = NULL;
         bandattn_context_create(&options, &context, NULL);
         call c = {BANDATTN_ARGS_INIT, BANDATTN_BAND_INIT};
         c.args.q = bandattn_tensor4(NULL, BF16, 64, sq, 128, dim);
-        c.args.k = c.args.v = bandattn_tensor4(NULL, BF16, 64, sk, 16, dim);
+        c.args.k = bandattn_tensor4(NULL, BF16, 64, sk, 16, dim);
+        c.args.v = bandattn_tensor4(NULL, BF16, 64, sk, 16, v_dim);
         const uint64_t each = workspace_of(&c, context) / (uint64_t)options.num_threads;
-        CHECK(each < 32 << 20, "%" PRIu64 " bytes a thread at head size %" PRId64, each, dim);
+        CHECK(each < 32 << 20, "%" PRIu64 " bytes a thread at head sizes %" PRId64 " and %" PRId64,
+              each, dim, v_dim);
         bandattn_context_destroy(context);
     }
 }
@@ -48,6 +48,36 @@ static void a_workspace_serves_smaller_calls(void) {
     }
     CHECK(!untouched(&workspace) && surroundings_untouched(&workspace),
           "the workspace was misused");
+}
+
+/* Full tiles whose keys are much wider than their values, or the reverse. With one thread and few
+ * keys, no idle part of the workspace lies between a kernel's scratch memory and the guard page. */
+static void a_workspace_holds_unequal_head_sizes(void) {
+    const bandattn_options options = {sizeof options, 1, .max_isa = test_isa};
+    bandattn_context *alone = NULL;
+    CHECK(!bandattn_context_create(&options, &alone, NULL), "refused");
+    for (int n = 0; n < 4; n++, free_tensors()) {
+        call c = random_call((sizes){.sq = 520,
+                                     .sk = 3,
+                                     .dim = n & 1 ? 8 : 128,
+                                     .v_dim = n & 1 ? 128 : 8,
+                                     .dtype = n & 2 ? BF16 : F32});
+        const bandattn_gradients d = all_gradients(&c), tight_d = with_new_gradients(&d, 0);
+        attend(&c);
+        differentiate(&c, &d);
+
+        call tight = with_new_outputs(&c);
+        bandattn_args *a = &tight.args;
+        a->workspace_size = workspace_of(&tight, alone);
+        a->workspace = TENSOR(BOOL, PLAIN, (int64_t)a->workspace_size).data;
+        CHECK(!bandattn_attention(alone, args_of(&tight), NULL) &&
+                  !bandattn_backward_workspace_size(alone, a, &a->workspace_size, NULL),
+              "refused");
+        a->workspace = TENSOR(BOOL, PLAIN, (int64_t)a->workspace_size).data;
+        CHECK(!bandattn_backward(alone, a, &tight_d, NULL), "refused");
+        CHECK(same_results(&c, &tight) && same_gradients(&d, &tight_d), "the bits differ");
+    }
+    bandattn_context_destroy(alone);
 }
 
 enum { DIM = 1024, SLOTS = 1 << 24, SEEN = 512 };
@@ -94,6 +124,7 @@ static void hidden_blocks_are_never_read(void) {
 
 int main(void) {
     const test tests[] = {TEST(under_32_mib_a_thread), TEST(a_workspace_serves_smaller_calls),
+                          TEST(a_workspace_holds_unequal_head_sizes),
                           TEST(hidden_blocks_are_never_read)};
     return run_on_every_kernel(tests, COUNT(tests));
 }

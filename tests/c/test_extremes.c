@@ -70,11 +70,14 @@ static void very_negative_scores(void) {
 static void any_bias(void) {
     const double biases[][2] = {{-FLT_MAX, -FLT_MAX}, {-FLT_MAX, -INFINITY}, {0, -FLT_MAX},
                                 {FLT_MAX, -FLT_MAX},  {FLT_MAX, FLT_MAX},    {-1e30, -2e30}};
-    for (int n = 0; n < VARIANTS * COUNT(biases); n++) {
-        call c = one_hot(n % VARIANTS, 1, 2, 1);
-        c.args.mask = TENSOR(F32, PLAIN, KEYS);
-        fill(&c.args.mask, biases[n / VARIANTS][1]);
-        put(&c.args.mask, BEST, biases[n / VARIANTS][0]);
+    for (int n = 0; n < 2 * VARIANTS * COUNT(biases); n++, free_tensors()) {
+        const double *bias = biases[n / 2 / VARIANTS];
+        call c = one_hot(n / 2 % VARIANTS, 1, 2, 1);
+        /* Prefill loads a mask that its rows share in another way. */
+        c.args.mask = TENSOR(F32, PLAIN, n % 2 ? c.args.q.shape[1] : 1, KEYS);
+        const bandattn_tensor best = slice(c.args.mask, 1, BEST, 1);
+        fill(&c.args.mask, bias[1]);
+        fill(&best, bias[0]);
         CHECK_EXACT(&c);
     }
 }

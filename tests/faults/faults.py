@@ -74,6 +74,20 @@ FAULTS = [
         "if (bias[j] != -INFINITY && j != 127) return true;",
     ),
     Fault(
+        "prefill_lowest_shared_bias_hides",
+        AVX2,
+        "cpu/kernels/strip.h",
+        "bias[j] != -INFINITY",
+        "bias[j] > -FLT_MAX",
+    ),
+    Fault(
+        "prefill_low_bias_of_a_row_hides",
+        AVX2,
+        "cpu/kernels/strip.h",
+        "vec_splat(-FLT_MAX), seen,",
+        "vec_splat(-1e38f), seen,",
+    ),
+    Fault(
         "dropout_mask_misaligned",
         AVX2,
         "cpu/kernels/dropout_mask.h",
@@ -291,6 +305,13 @@ FAULTS = [
         "ba_max(keys[part].hi - 2, keys[part].lo))",
     ),
     Fault(
+        "tiles_ignore_width_of_values",
+        COMMON,
+        "cpu/plan.c",
+        "ba_max(p->dim, p->v_dim)",
+        "p->dim",
+    ),
+    Fault(
         "merge_order_not_the_tree",
         COMMON,
         "cpu/merge_tree.h",
@@ -413,6 +434,13 @@ FAULTS = [
         "vec_add(vec_load(deltas + c.row), delta)",
     ),
     Fault(
+        "backward_scratch_ignores_values",
+        AVX2,
+        "cpu/kernels/backward_template.h",
+        "TILE_ROWS, dim, v_dim);",
+        "TILE_ROWS, dim, dim);",
+    ),
+    Fault(
         "bf16_d_q_lacks_last_key_of_block",
         AMX,
         "cpu/kernels/backward_template.h",
@@ -469,6 +497,7 @@ FAULTS = [
         "if (!tile) wait_for(chain->before);",
         "",
     ),
+    # Lists of key blocks
     Fault(
         "repeats_in_a_list_count",
         COMMON,

@@ -33,10 +33,20 @@ FIRST = [
     "dropout",
     "plan",
     "band",
+    "cost",
     "every_key",
+    "gradient_order",
+    "masks",
+    "key_blocks",
+    "quantized_cache",
+    "two_step",
+    "cases",
+    "bits",
+    "gradient_bits",
+    "forms",
+    "random",
+    "gradients",
 ]
-FIRST += ["gradient_order", "masks", "quantized_cache", "two_step", "cases", "bits"]
-FIRST += ["gradient_bits", "forms", "random", "gradients"]
 
 
 def stale_faults() -> list[str]:
