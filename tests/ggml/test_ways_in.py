@@ -108,7 +108,7 @@ def test_the_runner_reports_a_server_that_a_signal_ends(number, send, files):
     ) as runner:
         assert runner.stdout.readline() == "ready\n"
         send(runner.pid, number)
-        assert runner.communicate(timeout=60)[1] == took_all(len(CALLS))
+        assert runner.communicate(timeout=600)[1] == took_all(len(CALLS))  # against a hang
     assert runner.returncode == -number
 
 

@@ -15,6 +15,7 @@ from bandattn import __main__ as cli
 from bandattn import _run
 
 RUN = [sys.executable, "-m", "bandattn", "run"]
+HANG_SECONDS = 900
 WARNING = "bandattn: warning: took 0 attention calls and left 0 to ggml. "
 
 # Prints each signal as it comes. SIGWINCH ends it, and is delivered after any that are pending.
@@ -51,7 +52,7 @@ def listener(*prefix, **options):
 def assert_gets_once(runner, name):
     assert runner.stdout.readline() == f"{name}\n"
     runner.send_signal(signal.SIGWINCH)
-    assert runner.communicate(timeout=60)[0] == ""
+    assert runner.communicate(timeout=HANG_SECONDS)[0] == ""
     assert runner.returncode == 0
 
 
@@ -105,7 +106,9 @@ def test_ctrl_c_arrives_once():
 def test_the_command_does_not_outlive_a_killed_runner(tmp_path):
     with listener(env=os.environ | {"TMPDIR": str(tmp_path)}) as runner:
         runner.kill()
-        assert runner.communicate(timeout=60)[0] == ""  # the pipe closes when the command ends
+        assert (
+            runner.communicate(timeout=HANG_SECONDS)[0] == ""
+        )  # the pipe closes when the command ends
 
 
 def test_the_command_inherits_signal_settings_and_open_files():

@@ -25,7 +25,7 @@ typedef struct exponentials {
     vec row_max[2], sum[2], to_log2;
 } exponentials;
 
-/* Updates the running maximum over the `visible` keys. Dropout has no pieces, and is done here. */
+/* Updates the running maximum over the `visible` keys. With dropout it does the whole softmax. */
 INLINE exponentials begin_softmax(const ba_tile *tile, const ba_step *step, pass *p,
                                   index_range visible, const float *const *bias) {
     exponentials x = {.to_log2 = vec_splat(tile->scoring.to_log2)};
