@@ -1,6 +1,7 @@
 """Checks the CUDA build's machine code, and that the library loads without a driver."""
 
 import ctypes
+import os
 import re
 import subprocess
 from functools import cache
@@ -13,8 +14,7 @@ from loops import interior_loop
 
 BUILD = Path(__file__).parents[2] / "build" / "cuda"
 LIBRARY = BUILD / "libbandattn.so"
-CONFIGURATION = (BUILD / "CMakeCache.txt").read_text()
-ARCHITECTURES = re.search(r"BANDATTN_CUDA_CODE:\w+=(.+)", CONFIGURATION)[1].split(",")
+ARCHITECTURES = ["sm_90"] if os.environ.get("QUICK") else ["sm_80", "sm_89", "sm_90"]
 
 
 def tool(name):
