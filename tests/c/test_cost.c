@@ -9,19 +9,18 @@ static uint64_t workspace_of(const call *c, const bandattn_context *context) {
 }
 
 static void under_32_mib_a_thread(void) {
-    const int64_t lengths[] = {131072, BA_MAX_POSITION}, dims[] = {8, 128, 576, 1024};
+    const int64_t lengths[] = {131072, BA_MAX_POSITION}, dims[] = {8, 64, 128, 576, 1024};
     const int32_t threads[] = {1, 2, 96};
-    for (int n = 0; n < 64 * COUNT(threads); n++) {
+    const int shapes = 4 * COUNT(dims) * COUNT(dims);
+    for (int n = 0; n < shapes * COUNT(threads); n++) {
         const int64_t sk = lengths[n % 2], sq = n / 2 % 2 ? sk : 1;
-        const int64_t dim = dims[n / 4 % 4], v_dim = dims[n / 16 % 4];
-        const bandattn_options options = {sizeof options, threads[n / 64], .max_isa = test_isa};
-        bandattn_context *context = NULL;
-        bandattn_context_create(&options, &context, NULL);
+        const int64_t dim = dims[n / 4 % COUNT(dims)], v_dim = dims[n % shapes / 4 / COUNT(dims)];
+        bandattn_context *context = context_with(threads[n / shapes]);
         call c = {BANDATTN_ARGS_INIT, BANDATTN_BAND_INIT};
         c.args.q = bandattn_tensor4(NULL, BF16, 64, sq, 128, dim);
         c.args.k = bandattn_tensor4(NULL, BF16, 64, sk, 16, dim);
         c.args.v = bandattn_tensor4(NULL, BF16, 64, sk, 16, v_dim);
-        const uint64_t each = workspace_of(&c, context) / (uint64_t)options.num_threads;
+        const uint64_t each = workspace_of(&c, context) / (uint64_t)threads[n / shapes];
         CHECK(each < 32 << 20, "%" PRIu64 " bytes a thread at head sizes %" PRId64 " and %" PRId64,
               each, dim, v_dim);
         bandattn_context_destroy(context);
@@ -53,9 +52,7 @@ static void a_workspace_serves_smaller_calls(void) {
 /* Full tiles whose keys are much wider than their values, or the reverse. With one thread and few
  * keys, no idle part of the workspace lies between a kernel's scratch memory and the guard page. */
 static void a_workspace_holds_unequal_head_sizes(void) {
-    const bandattn_options options = {sizeof options, 1, .max_isa = test_isa};
-    bandattn_context *alone = NULL;
-    CHECK(!bandattn_context_create(&options, &alone, NULL), "refused");
+    bandattn_context *alone = context_with(1);
     for (int n = 0; n < 4; n++, free_tensors()) {
         call c = random_call((sizes){.sq = 520,
                                      .sk = 3,

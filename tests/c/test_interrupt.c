@@ -33,9 +33,7 @@ static call long_call(void) {
 }
 
 static void one_thread_stops_at_once(void) {
-    const bandattn_options options = {sizeof options, 1, .max_isa = test_isa};
-    bandattn_context *context = NULL;
-    CHECK(!bandattn_context_create(&options, &context, NULL), "refused");
+    bandattn_context *context = context_with(1);
     for (function f = FORWARD; f < FUNCTIONS; f++) {
         call c = long_call();
         const bandattn_gradients d = all_gradients(&c);

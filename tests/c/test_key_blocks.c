@@ -98,11 +98,8 @@ static void same_bits_for_any_order_and_threads(void) {
         differentiate(&c, &d);
         call other = with_new_outputs(&c);
         other.args.key_blocks = with_repeats(&c.args.key_blocks);
-        const bandattn_options options = {sizeof options, (int32_t)PICK(1, 2, 9),
-                                          .max_isa = test_isa};
-        bandattn_context *context = NULL;
-        CHECK(!bandattn_context_create(&options, &context, NULL) &&
-                  !bandattn_attention(context, args_of(&other), NULL) &&
+        bandattn_context *context = context_with((int32_t)PICK(1, 2, 9));
+        CHECK(!bandattn_attention(context, args_of(&other), NULL) &&
                   !bandattn_backward(context, args_of(&other), &other_d, NULL),
               "refused");
         CHECK(same_results(&c, &other) && same_gradients(&d, &other_d), "the bits changed");

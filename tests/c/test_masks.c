@@ -112,18 +112,14 @@ static void keys_between_key_ranges_are_inert(void) {
 
 /* The table has -1 for each page that holds only hidden keys. */
 static void the_bits_depend_on_neither_pages_nor_threads(void) {
-    const bandattn_options options[] = {{sizeof *options, 1, test_isa, NULL, .user = NULL},
-                                        {sizeof *options, 7, test_isa, NULL, .user = NULL}};
     for (int seed = 0; seed < trials(60); seed++, free_tensors()) {
         call c = generate_masked_call(seed);
         poison_hidden(&c);
         attend(&c);
         call paged = with_pages(&c, PICK(1, 1, 16));
-        bandattn_context *context = NULL;
+        bandattn_context *context = context_with(seed % 2 ? 7 : 1);
         bandattn_error error = {""};
-        CHECK(!bandattn_context_create(&options[seed % 2], &context, &error) &&
-                  !bandattn_attention(context, args_of(&paged), &error),
-              "%s", error.message);
+        CHECK(!bandattn_attention(context, args_of(&paged), &error), "%s", error.message);
         CHECK(same_results(&c, &paged), "the bits differ");
         bandattn_context_destroy(context);
     }
@@ -190,12 +186,9 @@ static void split_kv_covers_every_row_of_a_mask(void) {
     c.args.mask = TENSOR(BOOL, PLAIN, 1, 1, sq, sk);
     for (int64_t n = 0; n < sq * sk; n++)
         put(&c.args.mask, n, n % sk / share == n / sk);
-    const bandattn_options options = {sizeof options, 7, test_isa, NULL, .user = NULL};
-    bandattn_context *context = NULL;
+    bandattn_context *context = context_with(7);
     bandattn_error error = {""};
-    CHECK(!bandattn_context_create(&options, &context, &error) &&
-              !bandattn_attention(context, args_of(&c), &error),
-          "%s", error.message);
+    CHECK(!bandattn_attention(context, args_of(&c), &error), "%s", error.message);
     check_results(&c);
     bandattn_context_destroy(context);
 }

@@ -23,14 +23,11 @@ static call generate_long_call(int seed) {
 
 /* The plan must outlive its context and its structs, so they are gone when this returns. */
 static bandattn_plan *plan_for(const call *given, int32_t threads) {
-    const bandattn_options options = {sizeof options, threads, test_isa, NULL, .user = NULL};
-    bandattn_context *context = NULL;
+    bandattn_context *context = context_with(threads);
     bandattn_plan *plan = NULL;
     bandattn_error error = {""};
     call c = *given;
-    CHECK(!bandattn_context_create(&options, &context, NULL) &&
-              !bandattn_workspace_size(context, &c.args, &c.args.workspace_size, NULL),
-          "refused");
+    CHECK(!bandattn_workspace_size(context, &c.args, &c.args.workspace_size, NULL), "refused");
     c.args.workspace = TENSOR(BOOL, PLAIN, (int64_t)c.args.workspace_size).data;
     CHECK(!bandattn_plan_attention(context, args_of(&c), &plan, &error), "%s", error.message);
     CHECK(untouched(&c.args.out), "planning wrote to the output");

@@ -106,9 +106,8 @@ def test_ctrl_c_arrives_once():
 def test_the_command_does_not_outlive_a_killed_runner(tmp_path):
     with listener(env=os.environ | {"TMPDIR": str(tmp_path)}) as runner:
         runner.kill()
-        assert (
-            runner.communicate(timeout=HANG_SECONDS)[0] == ""
-        )  # the pipe closes when the command ends
+        # The pipe closes when the command ends.
+        assert runner.communicate(timeout=HANG_SECONDS)[0] == ""
 
 
 def test_the_command_inherits_signal_settings_and_open_files():
