@@ -23,20 +23,24 @@
  *     compiled with. Such structs grow only at their end, and a library older than your header
  *     refuses a field that it does not know unless the field is zero.
  *   - A refused call has written nothing but `error`, which may be NULL. The library never
- *     prints or aborts, and keeps no pointer to an argument after it returns.
+ *     prints or aborts, and outside a plan it keeps no pointer to an argument after it returns.
  *   - Any function may be called from several threads at once, and on the CPU in a forked child.
  *
  * Sizes: B sequences, Sq queries, Sk key slots, H query heads, Hk key and value heads, D channels
- * in a query or key and Dv in a value.
+ * in a query or key and Dv in a value. Hk < H is GQA, and Hk = 1 is MQA. A slot is a position in
+ * the KV cache, and LSE is the log-sum-exp of a row's scores.
  */
 #ifndef BANDATTN_H
 #define BANDATTN_H
 
 #include <stdint.h>
 
-#define BANDATTN_VERSION "0.1.0"
+#define BANDATTN_VERSION "0.2.0"
+#define BANDATTN_VERSION_NUMBER 2000 /* major * 1000000 + minor * 1000 + patch */
 
-#if defined(__GNUC__) && !defined(BANDATTN_API)
+#if defined(_WIN32) && defined(BANDATTN_BUILDING) && !defined(BANDATTN_API)
+#define BANDATTN_API __declspec(dllexport)
+#elif defined(__GNUC__) && !defined(_WIN32) && !defined(BANDATTN_API)
 #define BANDATTN_API __attribute__((visibility("default")))
 #elif !defined(BANDATTN_API)
 #define BANDATTN_API
@@ -45,6 +49,14 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+
+/* ---- Versions: for a binding that checks itself against the library ---------------------- */
+
+/* The library's BANDATTN_VERSION_NUMBER. */
+BANDATTN_API int32_t bandattn_version_number(void);
+
+/* The library's size of a struct of this header, such as "bandattn_args", or 0 for another name. */
+BANDATTN_API uint32_t bandattn_struct_size(const char *name);
 
 /* ---- Errors ------------------------------------------------------------------------------ */
 
@@ -55,7 +67,8 @@ enum {
     BANDATTN_BAD_TYPE = 2,    /* a tensor has an element type that its role does not take */
     BANDATTN_UNSUPPORTED = 3, /* valid for some other version or back end, but not for this one */
     BANDATTN_NO_MEMORY = 4,
-    BANDATTN_DEVICE_ERROR = 5 /* the GPU is missing, or refused a launch; outputs are undefined */
+    BANDATTN_DEVICE_ERROR = 5, /* the GPU is missing, or refused a launch; outputs are undefined */
+    BANDATTN_INTERRUPTED = 6   /* by `should_stop`; outputs are undefined */
 };
 
 /* After a failure: a terminated string that names the argument, its value and the rule. */
@@ -65,15 +78,33 @@ typedef struct bandattn_error {
 
 /* ---- Tensors and optional numbers -------------------------------------------------------- */
 
-/* Element types. "Float" below means F32, F16 or BF16, and "index" means I32 or I64. */
+/* Element types. "Float" below means F32, F16 or BF16, and "index" means I32 or I64. A "cache" is
+ * float or quantised. */
 enum {
     BANDATTN_F32 = 1,
     BANDATTN_F16 = 2,
     BANDATTN_BF16 = 3,
-    BANDATTN_F64 = 4,  /* a float for sinks and slopes, and in the calls by the definition */
+    BANDATTN_F64 = 4,  /* also a float for sinks and slopes, and in the reference calls */
     BANDATTN_BOOL = 5, /* one byte; nonzero is true */
     BANDATTN_I32 = 6,
-    BANDATTN_I64 = 7
+    BANDATTN_I64 = 7,
+    BANDATTN_I8 = 8,
+    BANDATTN_U8 = 9,       /* the bytes of a block format */
+    BANDATTN_F8_E4M3 = 10, /* e4m3fn: at most 448, with NaN and without infinities */
+    BANDATTN_F8_E5M2 = 11  /* the high byte of an F16 */
+};
+
+/* Keys and values may each be quantised, and attention is then exact over the numbers that the
+ * bytes stand for. There are two kinds:
+ *
+ *   - I8 or F8 with a scale, which is a float tensor that broadcasts from the right to the cache.
+ *     An element is its code times its scale. The scale is per tensor, per head (Hk, 1), per token
+ *     (B, Sk, Hk, 1) or per channel (Hk, D), and for an unused slot it may be NaN. F32 is fastest.
+ *   - U8 with one of ggml's block formats, on the CPU. A row is a block for each 32 channels, with
+ *     no padding or alignment. A block is an F16 number d, and then the codes. */
+enum {
+    BANDATTN_Q8_0 = 12, /* 34 bytes: channel e is d times the signed byte e */
+    BANDATTN_Q4_0 = 13  /* 18 bytes: d * (nibble - 8); byte e has channel e low and e + 16 high */
 };
 
 /* A view of the caller's memory. All zeros is "not given". No byte outside a view is touched. */
@@ -81,7 +112,7 @@ typedef struct bandattn_tensor {
     void *data;        /* aligned to the element; NULL only if there are no elements */
     int32_t dtype;     /* one of the types above */
     int32_t rank;      /* 0 to 4 */
-    int64_t shape[4];  /* the first `rank` count */
+    int64_t shape[4];  /* only the first `rank` are read */
     int64_t stride[4]; /* in elements; may be negative, and in an input zero */
 } bandattn_tensor;
 
@@ -157,7 +188,7 @@ static inline bandattn_per_seq bandattn_each(const int32_t *values, int64_t coun
     return result;
 }
 
-/* The bytes of a growable struct: its size, then zeros. */
+/* Initialises a struct that may grow in later versions: its size, then zeros. */
 #ifdef __cplusplus
 #define BANDATTN_INIT(type)       \
     ([] {                         \
@@ -186,7 +217,8 @@ enum {
  *     floor((j - kv_start) / chunk) == floor((p - kv_start) / chunk)
  *     key_range[i][0] <= j < key_range[i][1]
  *
- * Slots that the first four rules hide from every query of their sequence may hold anything.
+ * Slots that the first four rules hide from every query of their sequence are unused: they may hold
+ * anything. On the CPU, so may those that key_range or a mask hides from every query and head.
  *
  * If the position matters (a bound, a chunk or ALiBi is set), give `align` or `q_offset`, or the
  * call is refused. Only plain self-attention needs neither: Sq == Sk with no q_len, kv_len,
@@ -212,16 +244,16 @@ typedef struct bandattn_band {
 
 /* Writes the keys that each query sees into `ranges`, (B, Sq, 4) I64, for a cache of `kv_size`
  * slots. The four numbers are lo, hi, sink_lo and sink_hi: the query sees the positions [lo, hi)
- * and [sink_lo, sink_hi). The second range holds sink tokens that a gap parts from the first.
- * An empty range is (0, 0). */
+ * and [sink_lo, sink_hi). The second range holds the sink tokens, if a gap separates them from the
+ * first. An empty range is (0, 0). */
 BANDATTN_API bandattn_status bandattn_key_ranges(const bandattn_band *band, int64_t kv_size,
                                                  const bandattn_tensor *ranges,
                                                  bandattn_error *error);
 
 /* ---- Contexts: where and how a call runs ------------------------------------------------- */
 
-/* Instruction sets. Each x86 set includes those before it. A cap from another architecture
- * leaves the portable kernels. */
+/* Instruction sets. Each x86 set includes those before it. A `max_isa` from another
+ * architecture selects the portable kernels. */
 enum {
     BANDATTN_ISA_PORTABLE = 1,
     BANDATTN_ISA_AVX2 = 2,
@@ -244,7 +276,7 @@ enum { BANDATTN_CPU = 0, BANDATTN_CUDA = 1, BANDATTN_HIP = 2 };
 
 typedef struct bandattn_options {
     uint32_t struct_size;
-    int32_t num_threads; /* 1 to 4096; default: OpenMP's current count, or else one per core */
+    int32_t num_threads; /* 1 to 4096; default: OpenMP's count, or the CPUs that it may use */
     /* The highest instruction set to use; default: the best that the CPU has. Below
      * BANDATTN_ISA_AMX the library never asks Linux for AMX, which enlarges signal frames. */
     int64_t max_isa;
@@ -288,7 +320,8 @@ BANDATTN_API bandattn_status bandattn_get_info(const bandattn_context *context, 
 
 /* ---- Attention --------------------------------------------------------------------------- */
 
-/* Over the keys j that the band and the mask allow, with query head h reading KV head h / (H / Hk):
+/* Over the keys j that the band, the mask and key_blocks allow, with query head h reading KV head
+ * h / (H / Hk):
  *
  *     score = scale * q.k;  then softcap * tanh(score / softcap);  then + mask - slope * |p - j|
  *     Z     = exp(sink) + sum exp(score)
@@ -301,21 +334,21 @@ BANDATTN_API bandattn_status bandattn_get_info(const bandattn_context *context, 
  * sequence's own:
  *
  *     cu_seqlens_q   q (T, H, D), out (T, H, Dv), lse (H, T). Tokens past the last sequence see
- *                    no key. k and v are packed alike, unless they have rank 4.
+ *                    no key. k and v are packed too, unless they have rank 4.
  *     cu_seqlens_k   k (Tk, Hk, D), v (Tk, Hk, Dv).
- *     block_table    k (pages, page size, Hk, D), and v alike. Slot s of sequence b lies in page
+ *     block_table    k (pages, page size, Hk, D), and v with Dv. Slot s of sequence b is in page
  *                    block_table[b][s / page size], and Sk is what a row of the table maps.
  *                    Entries for unused slots may hold anything. Needs kv_len.
  *     ring           The key at position j lies in slot j mod Sk, and a call that sees a key
  *                    before kv_len - Sk is refused. Needs kv_len, which may exceed Sk. */
 typedef struct bandattn_args {
     uint32_t struct_size;
-    /* The type to which the operands of the two products may be rounded. By default that is the
-     * type of q, k and v if they share one, and else F32. Sums are always f32. */
+    /* The type to which the operands of Q K^T and P V may be rounded. By default that is the type
+     * of q, k and v if they share one, and else F32. Accumulators are always f32. */
     int32_t compute;
     bandattn_tensor q;            /* (B, Sq, H, D) float; D is 1 to 1024 */
-    bandattn_tensor k;            /* (B, Sk, Hk, D) float; Hk divides H */
-    bandattn_tensor v;            /* (B, Sk, Hk, Dv) float; Dv is 1 to 1024; may be a view of k */
+    bandattn_tensor k;            /* (B, Sk, Hk, D) cache; Hk divides H */
+    bandattn_tensor v;            /* (B, Sk, Hk, Dv) cache; Dv is 1 to 1024; may be a view of k */
     bandattn_tensor out;          /* (B, Sq, H, Dv) float */
     bandattn_tensor lse;          /* optional: (B, H, Sq) F32 */
     const bandattn_band *band;    /* NULL: every query sees every key */
@@ -332,17 +365,37 @@ typedef struct bandattn_args {
     bandattn_tensor block_table;  /* optional: (B, pages of a sequence) index */
     int32_t ring;                 /* nonzero: the cache is a ring */
     /* Nonzero: a token's row has the same bits in one prefill, in any chunking of it, and in
-     * decode. Steps of fewer than 16 rows on a KV head get slower. */
+     * decode. It costs some time only in calls in which Sq * H / Hk is under 16. */
     int32_t invariant;
-    /* 0 to 1: the share of the weights that is dropped after the division by Z. The others are
-     * scaled by 1 / (1 - dropout). A weight's draw depends on the seed, its sequence's index, its
-     * query head, p and j, and on nothing else. */
+    /* 0 to 1: the probability that a weight is dropped after the softmax. The others are scaled by
+     * 1 / (1 - dropout). The dropout mask depends on the seed, the sequence's index, the query
+     * head, p and j, and on nothing else. */
     double dropout;
     uint64_t seed;
     /* Optional scratch memory of any alignment, for one call at a time. With it, a call allocates
-     * nothing. */
+     * nothing. Without it, the CPU's forward pass keeps its own memory for the next call. */
     void *workspace;
     uint64_t workspace_size;
+    /* Optional: (H) float, each from 0 to 1. It multiplies a float mask for each query head, and
+     * -inf still hides. This is ALiBi for hosts that keep the distances in the mask, as ggml does.
+     * Only on the CPU, and without a backward pass. */
+    bandattn_tensor mask_scale;
+    /* For a quantised k or v, which has no backward pass. The last axis of a U8 tensor counts
+     * bytes, and not channels. */
+    int32_t k_format, v_format;       /* of a U8 tensor: BANDATTN_Q8_0 or BANDATTN_Q4_0 */
+    bandattn_tensor k_scale, v_scale; /* of an I8 or F8 tensor */
+    /* Optional, and only on the CPU: sparse attention. With block_size = {qb, kb}, query i of head
+     * h sees the key at position j only if j / kb is in the list key_blocks[b][h][i / qb]. The
+     * shape is (B or 1, heads, ceil(Sq / qb), n) index, where heads is 1, Hk or H. Packed queries
+     * take (heads, T, n) and qb = 1. A list is a set: order and repeats change no bit, -1 pads it,
+     * and a block past the keys holds none. Keys that no list names are unused. */
+    bandattn_tensor key_blocks;
+    int64_t block_size[2]; /* both at least 1, with key_blocks */
+    /* Optional: ends a long call on the CPU with BANDATTN_INTERRUPTED if it returns nonzero. It is
+     * asked before each block of keys, so it should be cheap, and only on the calling thread. With
+     * a host's threads, that is the one with task or thread 0. */
+    int32_t (*should_stop)(void *user);
+    void *user;
 } bandattn_args;
 
 #define BANDATTN_ARGS_INIT BANDATTN_INIT(bandattn_args)
@@ -352,8 +405,9 @@ typedef struct bandattn_args {
 BANDATTN_API bandattn_status bandattn_attention(const bandattn_context *context,
                                                 const bandattn_args *args, bandattn_error *error);
 
-/* The workspace that serves this call, and any call with the same heads, head sizes, types and
- * thread count whose B, Sq (or T) and Sk are no larger. It reads no tensor: `data` may be NULL. */
+/* The workspace that serves this call, and any call with the same heads, head sizes, types, thread
+ * count and kind of key_blocks whose B, Sq (or T), Sk and lists are no larger. It reads no tensor:
+ * `data` may be NULL. */
 BANDATTN_API bandattn_status bandattn_workspace_size(const bandattn_context *context,
                                                      const bandattn_args *args, uint64_t *size,
                                                      bandattn_error *error);
@@ -363,7 +417,32 @@ BANDATTN_API bandattn_status bandattn_workspace_size(const bandattn_context *con
 BANDATTN_API bandattn_status bandattn_check(const bandattn_context *context,
                                             const bandattn_args *args, bandattn_error *error);
 
-/* The same call by the definition, in float64 on one CPU thread: slow, but the standard. */
+/* bandattn_attention in two steps, for a host whose own threads all enter an operator:
+ *
+ *     if (thread == 0) status = bandattn_plan_attention(context, &args, &plan, &error);
+ *     barrier();
+ *     if (status == BANDATTN_OK) bandattn_run_plan(plan, thread, NULL);
+ *     barrier();
+ *
+ * Neither step allocates or starts a thread, and the result has the bits of bandattn_attention.
+ * The context is a CPU's, and its num_threads is the number of the host's threads.
+ *
+ * The first step checks the call, and writes a plan into `args->workspace`, which is required. It
+ * writes no output. A plan serves one run and needs no freeing. The structs may go once it is made,
+ * but the memory of every tensor, lengths and tables too, must stay as it is until the run ends. */
+typedef struct bandattn_plan bandattn_plan;
+
+BANDATTN_API bandattn_status bandattn_plan_attention(const bandattn_context *context,
+                                                     const bandattn_args *args,
+                                                     bandattn_plan **plan, bandattn_error *error);
+
+/* Takes tasks from the plan until none is left. `thread` is below the context's num_threads, and
+ * differs between threads. It never waits for another thread, so any number of them may take part.
+ * The output is complete when all that entered have returned. */
+BANDATTN_API bandattn_status bandattn_run_plan(bandattn_plan *plan, int32_t thread,
+                                               bandattn_error *error);
+
+/* bandattn_attention by the definition, in float64 on one CPU thread: slow, and meant for tests. */
 BANDATTN_API bandattn_status bandattn_reference(const bandattn_args *args, bandattn_error *error);
 
 enum {
@@ -379,13 +458,13 @@ BANDATTN_API bandattn_status bandattn_weights(const bandattn_args *args, int32_t
 
 /* ---- Gradients --------------------------------------------------------------------------- */
 
-/* Each is optional, and has the shape of the tensor that it is the gradient of. One that is not
- * given is zero if it comes in, and is not computed if it goes out. The outputs are overwritten
- * whole: hidden keys, empty rows and padding get exact zeros. */
+/* Each is optional, and has the shape of the tensor that it is the gradient of. An input that is
+ * not given counts as zero, and an output that is not given is not computed. The outputs are
+ * overwritten whole: hidden keys, empty rows and padding get exact zeros. */
 typedef struct bandattn_gradients {
     uint32_t struct_size;
     /* Nonzero: `out` and `lse` are not this call's own, but bandattn_merge's over it and other
-     * keys. d_q is then this call's share, and d_sinks is whole. */
+     * keys. d_q is then only this call's contribution, while d_sinks is complete. */
     int32_t merged;
     bandattn_tensor d_out;   /* in: float */
     bandattn_tensor d_lse;   /* in: F32 */
@@ -418,10 +497,11 @@ BANDATTN_API bandattn_status bandattn_reference_backward(const bandattn_args *ar
                                                          const bandattn_gradients *gradients,
                                                          bandattn_error *error);
 
-/* ---- Joining partial results ------------------------------------------------------------- */
+/* ---- Merging partial results ------------------------------------------------------------- */
 
-/* Joins results for the same queries over disjoint keys. The parts are made without sinks, which
- * join here. A part whose LSE is -inf counts for nothing, whatever its output holds. */
+/* Merges results for the same queries over disjoint keys by their LSEs, as split-KV and ring
+ * attention do. Compute the parts without sinks and pass those here, so that they count once. A
+ * part whose LSE is -inf is ignored, whatever its output holds. */
 typedef struct bandattn_merge_args {
     uint32_t struct_size;
     int32_t count;               /* >= 1; at most 256 on CUDA, and 32 on HIP */
@@ -441,17 +521,26 @@ BANDATTN_API bandattn_status bandattn_merge(const bandattn_context *context,
 
 /* Stores token i of each sequence at position at + i, in the cache's type. Position j lies in slot
  * j, or with `ring` in slot j mod Sk. A write that does not fit is refused whole. Where a block
- * table gives two tokens one slot, the later one stays; on a GPU, either may. */
+ * table gives two tokens one slot, the later one stays; on a GPU, either may.
+ *
+ * A block format gets the bytes of ggml's reference quantiser. An I8 or F8 cache gets x / scale,
+ * saturated and rounded to nearest even. Where the scale is 0 the code is 0, and so is NaN's in I8.
+ */
 typedef struct bandattn_append_args {
     uint32_t struct_size;
     int32_t ring;
-    bandattn_tensor k_cache;     /* (B, Sk, Hk, D) float, or (pages, page size, Hk, D) */
-    bandattn_tensor v_cache;     /* alike, with Dv; leave it and v out if V is a view of K */
+    bandattn_tensor k_cache;     /* (B, Sk, Hk, D) cache, or (pages, page size, Hk, D) */
+    bandattn_tensor v_cache;     /* the same with Dv; leave it and v out if V is a view of K */
     bandattn_tensor k;           /* (B, S, Hk, D) float, or with cu_seqlens (T, Hk, D) */
-    bandattn_tensor v;           /* alike, with Dv */
+    bandattn_tensor v;           /* the same with Dv */
     bandattn_per_seq at;         /* required */
     bandattn_tensor cu_seqlens;  /* optional: (B + 1) index */
     bandattn_tensor block_table; /* optional: (B, pages of a sequence) index */
+    int32_t k_format, v_format;  /* these four as in bandattn_args */
+    bandattn_tensor k_scale, v_scale;
+    /* Nonzero: the scale is an output, in the cache's shape with a last axis of 1. Each new row
+     * gets its largest magnitude over the type's largest code, which is 127, 448 or 57344. */
+    int32_t compute_k_scale, compute_v_scale;
 } bandattn_append_args;
 
 #define BANDATTN_APPEND_ARGS_INIT BANDATTN_INIT(bandattn_append_args)
@@ -460,6 +549,21 @@ BANDATTN_API bandattn_status bandattn_append(const bandattn_context *context,
                                              const bandattn_append_args *args,
                                              bandattn_error *error);
 
+/* Writes the numbers that a cache, or any slice of its leading axes, stands for. */
+typedef struct bandattn_dequantize_args {
+    uint32_t struct_size;
+    int32_t format;        /* this and the scale as in bandattn_args */
+    bandattn_tensor cache; /* rank 1 to 4, with 1 to 1024 channels */
+    bandattn_tensor scale;
+    bandattn_tensor out; /* float, in the cache's shape; its last axis counts channels */
+} bandattn_dequantize_args;
+
+#define BANDATTN_DEQUANTIZE_ARGS_INIT BANDATTN_INIT(bandattn_dequantize_args)
+
+BANDATTN_API bandattn_status bandattn_dequantize(const bandattn_context *context,
+                                                 const bandattn_dequantize_args *args,
+                                                 bandattn_error *error);
+
 /* Rotary embedding, in f32. Token i of each sequence takes row at + i of cos and sin, and each of
  * its R pairs (a, b) becomes (a cos - b sin, a sin + b cos). Channels from 2R on, and packed tokens
  * past the last sequence, are copied. */
@@ -467,9 +571,9 @@ typedef struct bandattn_rotary_args {
     uint32_t struct_size;
     int32_t interleaved;        /* nonzero: pair m is channels 2m and 2m + 1; else m and m + R */
     bandattn_tensor x;          /* (B, S, H, D) float, or with cu_seqlens (T, H, D) */
-    bandattn_tensor out;        /* alike; it may be x itself */
+    bandattn_tensor out;        /* in the shape of x; it may be x itself */
     bandattn_tensor cos;        /* (positions, R) float, with 2R <= D */
-    bandattn_tensor sin;        /* alike */
+    bandattn_tensor sin;        /* in the shape of cos */
     bandattn_per_seq at;        /* required */
     bandattn_tensor cu_seqlens; /* optional: (B + 1) index */
 } bandattn_rotary_args;
