@@ -3,8 +3,11 @@
 #ifndef BA_CORE_CODES_H
 #define BA_CORE_CODES_H
 
+#include <float.h>
+
 #include "core/dtype.h"
 
+#define BA_F16_MAX 65504.0f
 #define BA_E4M3_MAX 448.0f
 #define BA_E5M2_MAX 57344.0f
 

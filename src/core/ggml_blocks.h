@@ -2,7 +2,8 @@
  *
  * The quantisers give the bytes of ggml's reference ones, so their order of operations is fixed,
  * and they need subnormals. Users store these bytes: they must never change. ggml leaves one case
- * undefined, a product that is not finite. Here its code is 0, and a NaN also becomes the scale. */
+ * undefined, a product that is not finite. Here its code is 0, and a NaN also becomes the scale.
+ * Where a finite block's scale overflows f16, ggml's bytes stand for NaN, and ours saturate. */
 #ifndef BA_CORE_GGML_BLOCKS_H
 #define BA_CORE_GGML_BLOCKS_H
 
@@ -27,6 +28,7 @@ BA_INLINE float ba_load_q4_0(const char *block, int64_t stride, int e) {
 
 /* Returns the factor from numbers to codes, which comes from the scale before it is rounded. */
 BA_INLINE float ba_store_block_scale(char *block, int64_t stride, float scale) {
+    if (fabsf(scale) >= 65520 && fabsf(scale) <= FLT_MAX) scale = copysignf(BA_F16_MAX, scale);
     const uint16_t half = ba_to_f16(scale);
     block[0] = (char)(half & 0xff);
     block[stride] = (char)(half >> 8);
@@ -40,7 +42,9 @@ BA_INLINE uint32_t ba_largest_magnitude(const float *x, int count) {
     return largest;
 }
 
-BA_INLINE int ba_truncated(float x) { return fabsf(x) < 256 ? (int)x : 0; }
+BA_INLINE int ba_truncated(float x, float lowest, float highest) {
+    return fabsf(x) <= FLT_MAX ? (int)(x < lowest ? lowest : x > highest ? highest : x) : 0;
+}
 
 BA_INLINE void ba_store_q8_0(char *block, int64_t stride, const float *x) {
     const float largest = ba_float_of_bits(ba_largest_magnitude(x, BA_BLOCK_CHANNELS));
@@ -49,11 +53,11 @@ BA_INLINE void ba_store_q8_0(char *block, int64_t stride, const float *x) {
         /* Adding the float just under a half rounds as roundf does, without its call. */
         const float code = x[e] * factor;
         block[(BA_BLOCK_SCALE_BYTES + e) * stride] =
-            (char)ba_truncated(code + copysignf(0x1.fffffep-2f, code));
+            (char)ba_truncated(code + copysignf(0x1.fffffep-2f, code), -127, 127);
     }
 }
 
-BA_INLINE int ba_nibble_of(float code) { return (int)ba_min(ba_truncated(code + 8.5f), 15); }
+BA_INLINE int ba_nibble_of(float code) { return ba_truncated(code + 8.5f, 0, 15); }
 
 BA_INLINE void ba_store_q4_0(char *block, int64_t stride, const float *x) {
     float peak = 0; /* the first of the largest magnitude, with its sign */

@@ -65,6 +65,17 @@ BA_INLINE bool ba_takes_scale(int32_t id) { return ba_format_of(id).largest_code
 BA_INLINE bool ba_has_blocks(int32_t id) { return ba_format_of(id).channels > 1; }
 BA_INLINE bool ba_is_quantized(int32_t id) { return ba_takes_scale(id) || ba_has_blocks(id); }
 
+/* The scale that maps a row's largest magnitude to the format's largest code. If `scale_type` has
+ * no normal number so small, the scale is rounded up, since else the row would be clipped or lost.
+ * If it has none so large, the scale is its largest, and the codes saturate. */
+BA_INLINE float ba_row_scale(int32_t id, int32_t scale_type, float largest) {
+    const float scale = largest / ba_format_of(id).largest_code;
+    if (largest == 0 || !(largest <= FLT_MAX)) return scale;
+    if (scale_type != BANDATTN_F16) return fmaxf(scale, FLT_MIN); /* kernels flush a subnormal */
+    if (scale >= 0x1p-14f) return fminf(scale, BA_F16_MAX);
+    return fmaxf(ceilf(scale * 0x1p24f), 1) * 0x1p-24f;
+}
+
 /* The bytes of so many channels in whole blocks, if the elements lie together. */
 BA_INLINE int ba_row_bytes(int32_t id, int channels) {
     const ba_kv_format format = ba_format_of(id);

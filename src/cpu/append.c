@@ -28,8 +28,8 @@ static void apply_scale(const ba_append *p, const ba_converter *convert, int ten
     const int dim = p->dim[tensor];
     if (p->computes_scale[tensor])
         ba_store_real(scale_at, scale->dtype,
-                      ba_float_of_bits(ba_largest_magnitude(row, dim)) /
-                          ba_format_of(p->to[tensor].dtype).largest_code);
+                      ba_row_scale(p->to[tensor].dtype, scale->dtype,
+                                   ba_float_of_bits(ba_largest_magnitude(row, dim))));
     if (scale->stride[3]) {
         float scales[BA_MAX_DIM];
         convert->widen(scale, scale_at, dim, scales);

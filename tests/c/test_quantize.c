@@ -119,8 +119,9 @@ static void check_scaled_row(const quantized *q, const bandattn_tensor *k, int64
               "%g over %g became %g", x, scale, got);
         largest = fmax(largest, fabs(x));
     }
-    CHECK(!computed || get(&q->scale, slot) ==
-                           rounded((float)(largest / largest_code(q->codes.dtype)), q->scale.dtype),
+    double wanted = (float)(largest / largest_code(q->codes.dtype));
+    if (q->scale.dtype == F16 && wanted < 0x1p-14) wanted = ceil(wanted * 0x1p24) * 0x1p-24;
+    CHECK(!computed || get(&q->scale, slot) == rounded(wanted, q->scale.dtype),
           "the scale of a row that reaches %g is %g", largest, get(&q->scale, slot));
 }
 
@@ -217,6 +218,51 @@ static void the_bytes_of_a_block(void) {
     }
 }
 
+/* A row of `x`, but for one channel of -x / 2, as it comes back from a cache. */
+static bandattn_tensor after_storing(quantized q, double x) {
+    const bandattn_tensor k = TENSOR(F32, PLAIN, 1, 1, 1, 32);
+    fill(&k, x);
+    put(&k, 1, -x / 2);
+    bandattn_append_args a = append_of(&q, &k);
+    a.compute_k_scale = !q.format;
+    run_append(&a);
+    check_dequantize(&q, F32);
+    return decoded(&q, F32);
+}
+
+static void a_block_too_large_for_its_scale_saturates(void) {
+    const struct {
+        int32_t format;
+        double x, first, second;
+    } cases[] = {{Q4_0, -1e6, -8 * 65504.0, 7 * 65504.0},
+                 {Q4_0, 3e38, 8 * 65504.0, -7 * 65504.0},
+                 {Q8_0, 1e7, 127 * 65504.0, -76 * 65504.0},
+                 {Q8_0, -3e38, -127 * 65504.0, 127 * 65504.0}};
+    for (int n = 0; n < COUNT(cases); n++) {
+        const bandattn_tensor got =
+            after_storing(new_quantized(cases[n].format, 4, (int64_t[]){1, 1, 1, 32}), cases[n].x);
+        CHECK(get(&got, 0) == cases[n].first && get(&got, 1) == cases[n].second,
+              "%g became %g and %g", cases[n].x, get(&got, 0), get(&got, 1));
+    }
+}
+
+static void a_computed_scale_stays_in_its_types_range(void) {
+    const struct {
+        int32_t codes, scale;
+        double x, wanted, error;
+    } cases[] = {{E5M2, F16, 1e-3, 1e-3, 0.125},      {E5M2, F16, 4.8e-3, 4.8e-3, 0.125},
+                 {E4M3, F16, 3.9e-5, 3.9e-5, 0.0625}, {I8, F16, 1.1e-5, 1.1e-5, 0.01},
+                 {E5M2, F32, 1e-35, 1e-35, 0.125},    {E5M2, BF16, 1e-36, 1e-36, 0.125},
+                 {I8, F16, 1e7, 127 * 65504.0, 0},    {E4M3, F16, -1e30, -448 * 65504.0, 0}};
+    for (int n = 0; n < COUNT(cases); n++) {
+        const quantized q = {TENSOR(cases[n].codes, PLAIN, 1, 1, 1, 32),
+                             TENSOR(cases[n].scale, PLAIN, 1, 1, 1, 1), 0};
+        const bandattn_tensor got = after_storing(q, cases[n].x);
+        CHECK(fabs(get(&got, 0) / cases[n].wanted - 1) <= cases[n].error, "%g became %g",
+              cases[n].x, get(&got, 0));
+    }
+}
+
 static void a_nan_is_not_lost(void) {
     const bandattn_tensor k = TENSOR(F32, PLAIN, 1, 1, 1, 32);
     fill(&k, 1);
@@ -267,6 +313,8 @@ int main(void) {
                           TEST(codes_round_to_nearest_even_and_saturate),
                           TEST(tokens_go_to_their_slots),
                           CPU_TEST(the_bytes_of_a_block),
+                          CPU_TEST(a_block_too_large_for_its_scale_saturates),
+                          TEST(a_computed_scale_stays_in_its_types_range),
                           TEST(a_nan_is_not_lost),
                           TEST(bad_appends)};
     return run_on_every_kernel(tests, COUNT(tests));
