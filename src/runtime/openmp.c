@@ -2,7 +2,10 @@
 
 #if defined(_OPENMP) || defined(BA_BORROWS_OPENMP)
 
+#include <ctype.h>
 #include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "runtime/os.h"
 #include "runtime/process.h"
@@ -80,13 +83,28 @@ static void run_team(job *j, int32_t size) { omp.parallel(run_share, j, (unsigne
 
 bool ba_has_openmp(void) { return !forked && has_runtime(); }
 
+/* The stack of an OpenMP thread in bytes, or 0 for the system's default. The variable's unit is
+ * KiB unless a letter names another. */
+static size_t stack_size(void) {
+    const char *text = getenv("OMP_STACKSIZE"), *units = "bkmg";
+    if (!text) text = getenv("GOMP_STACKSIZE");
+    if (!text) return 0;
+    char *rest;
+    const size_t count = strtoull(text, &rest, 10);
+    rest += strspn(rest, " \t");
+    const char *unit = strchr(units, *rest ? tolower((unsigned char)*rest) : 'k');
+    return unit ? count << 10 * (unit - units) : 0;
+}
+
 /* libgomp ends the process if it cannot start a thread. So each caller, which has a team of its own
- * there, first tries whether the threads that it adds can be had. */
+ * there, first tries whether the threads that it adds can be had. A smaller team ends the threads
+ * that it leaves out, and those must then be tried again. */
 static bool team_can_start(int32_t size) {
-    static _Thread_local int32_t started = 1, refused = INT32_MAX;
-    if (size > started && size < refused)
-        *(ba_can_start_threads(size - started) ? &started : &refused) = size;
-    return size <= started;
+    static _Thread_local int32_t running = 1, refused = INT32_MAX;
+    if (size >= refused) return false;
+    const bool can = size <= running || ba_can_start_threads(size - running, stack_size());
+    *(can ? &running : &refused) = size;
+    return can;
 }
 
 bool ba_run_on_openmp(int32_t count, bandattn_task task, void *data, int32_t size) {

@@ -36,8 +36,8 @@ typedef struct ba_thread {
  * then on the library cannot be unloaded. */
 bool ba_start_thread(ba_thread *thread);
 
-/* Whether so many more threads could run at once. */
-bool ba_can_start_threads(int count);
+/* Whether so many more threads could run at once. A stack size of 0 is the default. */
+bool ba_can_start_threads(int count, size_t stack_size);
 
 /* Has `function` called in each child that the process forks, where there is such a thing. */
 void ba_after_fork(void (*function)(void));

@@ -43,16 +43,29 @@ bool ba_start_thread(ba_thread *thread) {
     return started;
 }
 
+typedef struct chain {
+    int left;
+    pthread_attr_t attributes;
+} chain;
+
 /* Starts the next thread of a chain, and waits for it. Returns NULL if any could not start. */
-static void *extend_chain(void *left) {
-    if (!(*(int *)left)--) return left;
+static void *extend_chain(void *data) {
+    chain *c = data;
+    if (!c->left--) return c;
     pthread_t next;
     void *result = NULL;
-    if (pthread_create(&next, NULL, extend_chain, left) == 0) pthread_join(next, &result);
+    if (pthread_create(&next, &c->attributes, extend_chain, c) == 0) pthread_join(next, &result);
     return result;
 }
 
-bool ba_can_start_threads(int count) { return extend_chain(&count) != NULL; }
+bool ba_can_start_threads(int count, size_t stack_size) {
+    chain c = {.left = count};
+    if (pthread_attr_init(&c.attributes)) return false;
+    if (stack_size) pthread_attr_setstacksize(&c.attributes, stack_size);
+    const bool started = extend_chain(&c) != NULL;
+    pthread_attr_destroy(&c.attributes);
+    return started;
+}
 
 int ba_allowed_cpus(void) {
 #ifdef __linux__

@@ -44,7 +44,10 @@ bool ba_start_thread(ba_thread *thread) {
 }
 
 /* Windows limits threads only by memory. */
-bool ba_can_start_threads(int count) { return count >= 0; }
+bool ba_can_start_threads(int count, size_t stack_size) {
+    (void)count, (void)stack_size;
+    return true;
+}
 
 /* The mask covers one processor group, and is 0 for a process that has threads in several. */
 int ba_allowed_cpus(void) {

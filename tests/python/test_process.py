@@ -102,18 +102,31 @@ print(os.waitstatus_to_exitcode(os.wait()[1]))
     assert run(code) == "128"
 
 
-@pytest.mark.parametrize("host", ["numpy", "torch"])
-def test_threads_that_cannot_start(host):
-    """The address space has room for the workspace and a few stacks, but not for 200."""
+@pytest.mark.parametrize(
+    ("host", "earlier_counts", "count", "stack"),
+    [
+        ("numpy", [], 200, "8M"),
+        ("torch", [], 200, "8M"),
+        ("torch", [32, 2], 32, "8M"),
+        ("torch", [], 4, " 1 g"),
+    ],
+)
+def test_threads_that_cannot_start(host, earlier_counts, count, stack):
+    """The address space has room for the workspace and a few stacks, but not for all."""
     code = f"""
-import {host}, re, resource, bandattn, definition
-arrays = definition.ramp(4096, 256)
+import {host}, os, re, resource, bandattn, definition
+arrays, tasks = definition.ramp(4096, 256), len(os.listdir("/proc/self/task"))
+for count in {earlier_counts}:
+    bandattn.set_num_threads(count)
+    bandattn.attention(*arrays)
+while len(os.listdir("/proc/self/task")) > tasks + 1:  # until the threads left out have ended
+    os.sched_yield()
 size = int(re.search(r"VmSize:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
-bandattn.set_num_threads(200)
-resource.setrlimit(resource.RLIMIT_AS, (size + (256 << 20),) * 2)
+bandattn.set_num_threads({count})
+resource.setrlimit(resource.RLIMIT_AS, (size + ({count} + 56 << 20),) * 2)
 print(bandattn.attention(*arrays)[0, -1, 0, 0])
 """
-    assert run(code) == "128.5"
+    assert run(code, OMP_STACKSIZE=stack) == "128.5"
 
 
 def test_openmp_is_used_once_the_host_has_loaded_it():
