@@ -84,7 +84,7 @@ enum {
     BANDATTN_F32 = 1,
     BANDATTN_F16 = 2,
     BANDATTN_BF16 = 3,
-    BANDATTN_F64 = 4,  /* also a float for sinks and slopes, and in the reference calls */
+    BANDATTN_F64 = 4,  /* for sinks, slopes and LSEs, and any float in the reference calls */
     BANDATTN_BOOL = 5, /* one byte; nonzero is true */
     BANDATTN_I32 = 6,
     BANDATTN_I64 = 7,
@@ -217,8 +217,8 @@ enum {
  *     floor((j - kv_start) / chunk) == floor((p - kv_start) / chunk)
  *     key_range[i][0] <= j < key_range[i][1]
  *
- * Slots that the first four rules hide from every query of their sequence are unused: they may hold
- * anything. On the CPU, so may those that key_range or a mask hides from every query and head.
+ * Slots that these rules or a mask hide from every query of their sequence are unused: they may
+ * hold anything.
  *
  * If the position matters (a bound, a chunk or ALiBi is set), give `align` or `q_offset`, or the
  * call is refused. Only plain self-attention needs neither: Sq == Sk with no q_len, kv_len,
@@ -327,8 +327,10 @@ BANDATTN_API bandattn_status bandattn_get_info(const bandattn_context *context, 
  *     Z     = exp(sink) + sum exp(score)
  *     out   = sum exp(score) * v / Z             lse = ln Z
  *
- * A row that sees no key gives 0, and an LSE of -inf or of its sink logit. Each tensor has its own
- * type. An output may not overlap an input or another output.
+ * A row that sees no key gives 0, and an LSE of -inf or of its sink logit. A key or value that is
+ * not finite reaches only the rows that see it; on a GPU, without a mask or key_range, it may reach
+ * all rows of its sequence and KV head. Each tensor has its own type. An output may not overlap an
+ * input or another output.
  *
  * The shapes below are dense. In the other forms, which combine freely, Sq and Sk are each
  * sequence's own:
@@ -350,15 +352,15 @@ typedef struct bandattn_args {
     bandattn_tensor k;            /* (B, Sk, Hk, D) cache; Hk divides H */
     bandattn_tensor v;            /* (B, Sk, Hk, Dv) cache; Dv is 1 to 1024; may be a view of k */
     bandattn_tensor out;          /* (B, Sq, H, Dv) float */
-    bandattn_tensor lse;          /* optional: (B, H, Sq) F32 */
+    bandattn_tensor lse;          /* optional: (B, H, Sq) F32 or F64 */
     const bandattn_band *band;    /* NULL: every query sees every key */
     bandattn_real scale;          /* any number that is finite in f32; default 1 / sqrt(D) */
     double softcap;               /* > 0, and finite in f32 */
     bandattn_tensor sinks;        /* optional: (H) float logits, neither scaled nor capped */
     bandattn_tensor alibi_slopes; /* optional: (H) or (B, H) float */
     /* Optional: BOOL (true keeps) or float (added; -inf hides). It broadcasts from the right to
-     * (B, H, Sq, Sk). Its last axis counts j - kv_origin, and unless the keys are dense it may have
-     * any size that reaches kv_len. Not with cu_seqlens_q. */
+     * (B, H, Sq, Sk), or with cu_seqlens_q to (H, T, Sk). Its last axis counts j - kv_origin, and
+     * in any form but the dense one it may have any size that reaches each kv_len. */
     bandattn_tensor mask;
     bandattn_tensor cu_seqlens_q; /* optional: (B + 1) index, rising from 0 to at most T */
     bandattn_tensor cu_seqlens_k; /* optional: the same for Tk; not with block_table */
@@ -464,7 +466,8 @@ BANDATTN_API bandattn_status bandattn_weights(const bandattn_args *args, int32_t
 typedef struct bandattn_gradients {
     uint32_t struct_size;
     /* Nonzero: `out` and `lse` are not this call's own, but bandattn_merge's over it and other
-     * keys. d_q is then only this call's contribution, while d_sinks is complete. */
+     * keys. d_q is then only this call's contribution, while d_sinks is complete. For the accuracy
+     * of one call, keep every LSE in F64, and make the forward calls `invariant`. */
     int32_t merged;
     bandattn_tensor d_out;   /* in: float */
     bandattn_tensor d_lse;   /* in: F32 */
@@ -506,9 +509,9 @@ typedef struct bandattn_merge_args {
     uint32_t struct_size;
     int32_t count;               /* >= 1; at most 256 on CUDA, and 32 on HIP */
     const bandattn_tensor *outs; /* `count` float tensors in the shape of `out` */
-    const bandattn_tensor *lses; /* `count` F32 tensors in the shape of `lse` */
+    const bandattn_tensor *lses; /* `count` F32 or F64 tensors in the shape of `lse` */
     bandattn_tensor out;         /* (B, Sq, H, Dv) or (T, H, Dv) float */
-    bandattn_tensor lse;         /* optional: (B, H, Sq) or (H, T) F32 */
+    bandattn_tensor lse;         /* optional: (B, H, Sq) or (H, T) F32 or F64 */
     bandattn_tensor sinks;       /* optional: (H) float */
 } bandattn_merge_args;
 
@@ -523,9 +526,9 @@ BANDATTN_API bandattn_status bandattn_merge(const bandattn_context *context,
  * j, or with `ring` in slot j mod Sk. A write that does not fit is refused whole. Where a block
  * table gives two tokens one slot, the later one stays; on a GPU, either may.
  *
- * A block format gets the bytes of ggml's reference quantiser. An I8 or F8 cache gets x / scale,
- * saturated and rounded to nearest even. Where the scale is 0 the code is 0, and so is NaN's in I8.
- */
+ * A block format gets the bytes of ggml's reference quantiser, except that a block whose scale
+ * would overflow F16 saturates. An I8 or F8 cache gets x / scale, saturated and rounded to nearest
+ * even. Where the scale is 0 the code is 0, and so is NaN's in I8. */
 typedef struct bandattn_append_args {
     uint32_t struct_size;
     int32_t ring;
@@ -539,7 +542,8 @@ typedef struct bandattn_append_args {
     int32_t k_format, v_format;  /* these four as in bandattn_args */
     bandattn_tensor k_scale, v_scale;
     /* Nonzero: the scale is an output, in the cache's shape with a last axis of 1. Each new row
-     * gets its largest magnitude over the type's largest code, which is 127, 448 or 57344. */
+     * gets its largest magnitude over the type's largest code, which is 127, 448 or 57344. Under
+     * the normal range of the scale's type that is rounded up, and over it, it saturates. */
     int32_t compute_k_scale, compute_v_scale;
 } bandattn_append_args;
 

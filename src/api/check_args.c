@@ -64,12 +64,13 @@ static ba_stored stored_values(const ba_call *call) {
         "v", "v_format", "v_scale", &a->v, &a->v_scale, a->v_format, call->problem.on_device};
 }
 
-/* The last axis of a mask or of the weights. Where slots are not laid out in a row for each
- * sequence, any size that covers the keys will do. */
+/* The last axis of a mask or of the weights. In any form but the dense one, a size that covers the
+ * keys will do. */
 static int64_t key_axis(const ba_call *call) {
     const bandattn_args *a = &call->args;
-    return ba_given(&a->block_table) || a->ring || packed_keys(a) ? BA_ANY
-                                                                  : call->problem.cache.slots.size;
+    const bool dense =
+        !ba_given(&a->block_table) && !a->ring && !packed_queries(a) && !packed_keys(a);
+    return dense ? call->problem.cache.slots.size : BA_ANY;
 }
 
 static ba_role out_role(const ba_call *call) {
@@ -180,17 +181,15 @@ static bandattn_status check_tensors(ba_call *call, bandattn_error *error) {
     if (call->purpose != BA_FOR_WEIGHTS)
         BA_TRY(ba_check_stored(&values, &v, p->v_dim, false, &p->v, &p->v_scale, error));
     BA_TRY(ba_check_tensor(&a->out, &out, &p->out, error));
-    if (q.packed && ba_given(&a->mask))
-        return BA_BAD_VALUE("mask and cu_seqlens_q are both set: a dense mask needs dense queries; "
-                            "key_range works with packed ones");
 
     const int floats = float_types(call);
     const int64_t tokens = p->queries.size;
     const ba_role lse = query_role(
-        call, BA_ROLE("lse", "(B, H, Sq)", floats & (BA_F32 | BA_F64), p->batch, p->heads, tokens),
-        "(H, T)");
-    ba_role mask = BA_ROLE("mask", "(B, H, Sq, Sk)", floats | BA_BOOL, p->batch, p->heads, tokens,
-                           key_axis(call));
+        call, BA_ROLE("lse", "(B, H, Sq)", BA_F32 | BA_F64, p->batch, p->heads, tokens), "(H, T)");
+    ba_role mask = query_role(call,
+                              BA_ROLE("mask", "(B, H, Sq, Sk)", floats | BA_BOOL, p->batch,
+                                      p->heads, tokens, key_axis(call)),
+                              "(H, T, Sk) with cu_seqlens_q");
     ba_role slopes = BA_ROLE("alibi_slopes", "(B, H)", BA_FLOATS | BA_F64, p->batch, p->heads);
     mask.broadcasts = slopes.broadcasts = true;
     BA_TRY(ba_check_optional(&a->lse, &lse, &p->lse, error));

@@ -9,7 +9,8 @@
 #include "cpu/rowwise.h"
 
 static ba_role lse_role(const char *name, const ba_merge *p, bool packed) {
-    const ba_role dense = BA_ROLE(name, "(B, H, Sq)", BA_F32, p->batch, p->heads, p->tokens);
+    const ba_role dense =
+        BA_ROLE(name, "(B, H, Sq)", BA_F32 | BA_F64, p->batch, p->heads, p->tokens);
     return packed ? ba_packed_role(dense, "(H, T)") : dense;
 }
 

@@ -20,7 +20,7 @@ typedef struct ba_problem {
     ba_view q, k, v, out;     /* (B or page, token or slot, head, channel) */
     ba_view k_scale, v_scale; /* indexed like k and v */
     ba_view lse;              /* (B, H, token) */
-    ba_view mask;             /* (B, H, Sq, j - kv_origin) */
+    ba_view mask;             /* (B, H, token, j - kv_origin) */
     int64_t mask_keys;        /* on its last axis */
     ba_view mask_scale;       /* (H) */
     ba_view slopes;           /* (B, H) */
@@ -36,6 +36,12 @@ typedef struct ba_problem {
     int32_t (*should_stop)(void *user);
     void *user;
 } ba_problem;
+
+/* The element of the mask, or of its gradient, for query i, query head h and position j. */
+BA_INLINE char *ba_mask_at(const ba_view *mask, const ba_sequence *seq, int64_t i, int64_t h,
+                           int64_t j) {
+    return ba_at(mask, seq->index, h, seq->q_first + i, j - seq->kv_origin);
+}
 
 /* Packed tokens past the last sequence count as one more sequence, which is all padding. */
 BA_INLINE int64_t ba_sequence_count(const ba_problem *p) {

@@ -9,13 +9,13 @@
  * maximum, or 1 for a row that saw no key. The sink logit is added only here, so it counts once
  * however the keys were split. */
 BA_INLINE float ba_finalize_row(const ba_scoring *scoring, float max, float sum, double sink,
-                                float *lse) {
+                                double *lse) {
     if (sum == 0) {
-        if (lse) *lse = (float)sink;
+        if (lse) *lse = sink;
         return 1;
     }
     const double top = max * scoring->unit, z = sink == -INFINITY ? sum : sum + exp(sink - top);
-    if (lse) *lse = (float)(z == INFINITY ? sink : top + log(z));
+    if (lse) *lse = z == INFINITY ? sink : top + log(z);
     return (float)z;
 }
 

@@ -45,6 +45,7 @@ static ba_backward_worker lay_out_worker(const job *j, ba_arena *arena) {
     w.running_max = ba_take(arena, rows, sizeof *w.running_max);
     w.running_sum = ba_take(arena, rows, sizeof *w.running_sum);
     w.sink_share = ba_take(arena, rows, sizeof *w.sink_share);
+    w.spoiled = ba_take(arena, rows, sizeof *w.spoiled);
     w.scratch = ba_take(arena, 1, j->kernel->scratch_bytes(j->p->dim, j->p->v_dim));
     return w;
 }
@@ -84,7 +85,7 @@ static int64_t make_chains(job *j) {
     const int64_t count = ba_backward_sequence_count(p);
     /* Chains that add to the same d_mask go in a fixed order, as far apart as they can be. */
     const ba_view *d_mask = &j->g->d_mask;
-    const bool across_batch = d_mask->dtype && !d_mask->stride[0];
+    const bool across_batch = d_mask->dtype && !d_mask->stride[p->packed_queries ? 2 : 0];
     const bool across_heads = d_mask->dtype && !d_mask->stride[1];
     const int64_t distance = across_heads ? (across_batch ? 1 : count) : across_batch * p->kv_heads;
 

@@ -8,6 +8,7 @@ typedef struct running_tile {
     const ba_chain *chain;
     int64_t tile; /* its place in the chain */
     bool recomputes;
+    bool is_part; /* of a tile with spoiled rows: see differentiate_in_parts */
     ba_tile_rows rows;
     ba_step step;
     ba_backward_step back;
@@ -60,17 +61,35 @@ static ba_range span_of(const running_tile *r, const ba_block *b) {
     return (ba_range){ba_position_of(b, b->begin), ba_position_of(b, b->end - 1) + 1};
 }
 
+static void run_step(running_tile *r, const ba_block *b) {
+    const ba_gradients *g = r->w->g;
+    const int64_t origin = r->step.key_positions ? 0 : b->start;
+    r->back.d_k = kv_acc_at(r, &g->d_k, origin);
+    r->back.d_v = kv_acc_at(r, &g->d_v, origin);
+    r->back.d_mask.offset = (origin - r->chain->seq->kv_origin) * g->d_mask.stride[3];
+    r->w->kernel->step(&r->rows.tile, &r->step, &r->back);
+}
+
 static void add_block(running_tile *r, const ba_block *b, const ba_block *next) {
     const ba_gradients *g = r->w->g;
     const ba_range span = span_of(r, b);
     /* Without a key axis, every block adds to the same elements of d_mask. */
     sync_with_chain(r, span.lo, g->d_mask.dtype && !g->d_mask.stride[3] ? BA_FINISHED : span.hi);
-    const int64_t origin = b->positions ? 0 : b->start;
-    r->back.d_k = kv_acc_at(r, &g->d_k, origin);
-    r->back.d_v = kv_acc_at(r, &g->d_v, origin);
-    r->back.d_mask.offset = (origin - r->chain->seq->kv_origin) * g->d_mask.stride[3];
-    r->w->kernel->step(&r->rows.tile, &r->step, &r->back);
+    run_step(r, b);
     if (next->begin < next->end) sync_with_chain(r, span_of(r, next).lo, 0);
+}
+
+/* A spoiled row adds NaN, and not 0, to the keys that it does not see. So this has the kernel
+ * scatter by position, and gives each such key the position of a visible one. */
+static void add_to_visible_keys(running_tile *r, const ba_block *b) {
+    uint32_t positions[BA_MAX_BLOCK];
+    for (int key = 0; key < r->rows.block_keys; key++) {
+        const bool visible = key >= b->begin && key < b->end && ba_is_visible(b, key);
+        positions[key] = (uint32_t)ba_position_of(b, visible ? key : b->begin);
+    }
+    r->step.key_positions = positions;
+    run_step(r, b);
+    r->step.key_positions = NULL;
 }
 
 static void visit_blocks(running_tile *r, bool softmax_only) {
@@ -81,6 +100,8 @@ static void visit_blocks(running_tile *r, bool softmax_only) {
                !ba_is_interrupted(&r->w->interrupt, r->w->p, r->w->kernel->enter)) {
             if (softmax_only)
                 r->w->kernel->recompute_softmax(&r->rows.tile, &r->step);
+            else if (r->is_part)
+                add_to_visible_keys(r, it.block);
             else
                 add_block(r, it.block, it.next);
         }
@@ -92,7 +113,7 @@ static void visit_blocks(running_tile *r, bool softmax_only) {
 static double per_row(const running_tile *r, const ba_view *t, int n) {
     const ba_row row = r->w->lists.rows[n];
     const int64_t token = r->rows.seq->q_first + r->rows.first_token + row.token;
-    return t->dtype ? *(const float *)ba_at(t, r->rows.seq->index, row.head, token, 0) : 0;
+    return t->dtype ? ba_load_real(ba_at(t, r->rows.seq->index, row.head, token, 0), t->dtype) : 0;
 }
 
 static double sink_of(const running_tile *r, int n) {
@@ -171,9 +192,24 @@ static void recompute_weights(running_tile *r) {
     }
 }
 
+/* A row is spoiled if it sees a key, and has a NaN for its LSE or a delta that is not
+ * finite. Marks those in the worker's `spoiled`, and says whether there is any. */
+static bool find_spoiled_rows(const running_tile *r) {
+    const ba_backward_worker *w = r->w;
+    bool any = false;
+    for (int n = 0; n < r->rows.place.rows; n++) {
+        const double lse = per_row(r, &w->p->lse, n),
+                     delta = w->delta[n] - per_row(r, &w->g->d_lse, n);
+        w->spoiled[n] = w->q_at[n] && lse != -INFINITY && (isnan(lse) || !isfinite(delta));
+        any |= w->spoiled[n];
+    }
+    return any;
+}
+
 /* Packs Q and dO, and finds each row's softmax constants and its delta, which is dO . O - dLSE.
- * Afterwards `sink_share` holds the row's contribution to d_sinks. */
-static void load_rows(running_tile *r) {
+ * Afterwards `sink_share` holds the row's contribution to d_sinks. It gives up, and returns false,
+ * on a whole tile that has spoiled rows. */
+static bool load_rows(running_tile *r) {
     const ba_backward_worker *w = r->w;
     const ba_gradients *g = w->g;
     const ba_tile *tile = &r->rows.tile;
@@ -187,7 +223,9 @@ static void load_rows(running_tile *r) {
     w->kernel->dot_rows(tile, &out, &d_out, w->delta);
 
     empty_rows_outside_band(r);
-    if (!weights_from_lse(r)) {
+    const bool trusted = weights_from_lse(r);
+    if (!r->is_part && find_spoiled_rows(r)) return false;
+    if (!trusted) {
         w->kernel->pack_tile(tile, &q, &d_out, w->scratch);
         recompute_weights(r);
     }
@@ -202,9 +240,27 @@ static void load_rows(running_tile *r) {
         if (w->sink_share[n] != 0) w->sink_share[n] *= -delta;
         w->delta[n] = w->q_at[n] ? (float)delta : 0;
     }
+    return true;
 }
 
-static void differentiate_rows(running_tile *r) {
+static void store_queries(const running_tile *r) {
+    const ba_backward_worker *w = r->w;
+    const ba_rows d_q = ba_rows_in(&r->rows, &w->g->d_q, w->other_at);
+    ba_drop_padding(&r->rows, w->other_at);
+    w->kernel->store_queries(&r->rows.tile, w->scratch, (float)w->p->scale, &d_q);
+}
+
+/* Waits for the earlier tiles of the chain, and then adds the rows' share of d_sinks. */
+static void add_to_sinks(const running_tile *r) {
+    const ba_backward_worker *w = r->w;
+    if (!r->is_part) sync_with_chain(r, BA_FINISHED - 1, BA_FINISHED);
+    for (int n = 0; w->g->d_sinks.dtype && n < r->rows.place.rows; n++)
+        r->chain->sink_acc[w->lists.rows[n].head - r->chain->head * w->p->group] +=
+            w->sink_share[n];
+}
+
+/* Returns false, having added nothing, where load_rows does. */
+static bool differentiate_rows(running_tile *r) {
     const ba_backward_worker *w = r->w;
     const ba_gradients *g = w->g;
     ba_list_rows(&r->rows, &w->scoring);
@@ -213,21 +269,38 @@ static void differentiate_rows(running_tile *r) {
     r->step.scratch = w->scratch;
     ba_host_state host;
     if (w->kernel->enter) w->kernel->enter(&host);
-    load_rows(r);
+    const bool loaded = load_rows(r);
     r->back = (ba_backward_step){
         .max = w->max, .shift = w->shift, .delta = w->delta, .wants_d_q = g->d_q.dtype != 0};
     if (g->d_mask.dtype) {
         r->back.d_mask = ba_rows_in_matrix(&r->rows, &g->d_mask, w->other_at);
         ba_drop_padding(&r->rows, w->other_at);
     }
-    visit_blocks(r, false);
+    if (loaded) visit_blocks(r, false);
     if (w->kernel->leave) w->kernel->leave(&host);
-    sync_with_chain(r, BA_FINISHED - 1, 0);
+    if (!loaded) return false;
 
-    if (!g->d_q.dtype) return;
-    const ba_rows d_q = ba_rows_in(&r->rows, &g->d_q, w->other_at);
-    ba_drop_padding(&r->rows, w->other_at);
-    w->kernel->store_queries(&r->rows.tile, w->scratch, (float)w->p->scale, &d_q);
+    if (!r->is_part) sync_with_chain(r, BA_FINISHED - 1, 0);
+    if (g->d_q.dtype) store_queries(r);
+    add_to_sinks(r);
+    return true;
+}
+
+/* A weight of 0 does not cancel NaN, so a spoiled row, or the key that spoiled it, would reach all
+ * rows of its tile and all their keys. Such a tile is taken in parts: each run of spoiled rows, and
+ * each other row alone. The parts go over the same keys, so they run outside the chain's pipeline.
+ */
+static void differentiate_in_parts(running_tile *r) {
+    const ba_tile_place tile = r->rows.place;
+    const bool *spoiled = r->w->spoiled;
+    sync_with_chain(r, 0, BA_FINISHED);
+    r->is_part = true;
+    for (int begin = 0, end; begin < tile.rows; begin = end) {
+        for (end = begin + 1; end < tile.rows && spoiled[begin] && spoiled[end];)
+            end++;
+        r->rows.place = ba_part_of_tile(tile, begin, end - begin);
+        differentiate_rows(r);
+    }
 }
 
 void ba_run_backward_tile(const ba_backward_worker *w, const ba_chain *chain, int64_t tile) {
@@ -259,11 +332,7 @@ void ba_run_backward_tile(const ba_backward_worker *w, const ba_chain *chain, in
                sizeof(float) * (size_t)(ba_acc_keys(seq->kv_size) * ba_acc_channels(p)));
         memset(chain->sink_acc, 0, sizeof *chain->sink_acc * (size_t)p->group);
     }
-    if (r.rows.place.rows) differentiate_rows(&r);
-
-    sync_with_chain(&r, BA_FINISHED - 1, BA_FINISHED);
-    for (int n = 0; w->g->d_sinks.dtype && n < r.rows.place.rows; n++)
-        chain->sink_acc[w->lists.rows[n].head - chain->head * p->group] += w->sink_share[n];
+    if (place.rows && !differentiate_rows(&r)) differentiate_in_parts(&r);
     if (tile == chain->tiles - 1) {
         store_keys(&r, &w->g->d_k, p->dim, p->scale);
         store_keys(&r, &w->g->d_v, p->v_dim, 1);

@@ -48,6 +48,7 @@ typedef struct ba_backward_worker {
     float *max, *shift, *delta;
     float *running_max, *running_sum; /* of a softmax that is recomputed */
     double *sink_share;
+    bool *spoiled;
     void *scratch;
 } ba_backward_worker;
 

@@ -4,6 +4,10 @@ enum { BLOCK_WORDS = BA_MAX_BLOCK / BA_WORD_BITS };
 
 /* ---- The tile's visible keys ---- */
 
+static ba_range query_heads(const ba_tile_rows *t) {
+    return (ba_range){t->first_head * t->p->group, (t->first_head + t->heads) * t->p->group};
+}
+
 /* Finds each token's visible range, and from those the tile's. */
 static void find_visible_ranges(ba_block_iterator *it, int part, ba_range allowed) {
     const ba_tile_rows *t = it->rows;
@@ -18,7 +22,7 @@ static void find_visible_ranges(ba_block_iterator *it, int part, ba_range allowe
         ba_range keys = {0, 0};
         if (i < t->seq->q_len) {
             if (ba_summarises_mask(p) && (!token || p->mask.stride[2]))
-                mask = ba_mask_summary_of(t->mask_summaries, p, t->seq, i);
+                mask = ba_mask_summary_of(t->mask_summaries, p, t->seq, i, query_heads(t));
             keys = ba_band_keys(&p->band, t->seq, part, i);
             if (p->key_blocks.given) keys = ba_indices_in(&t->selection, keys);
             keys = ba_intersect(ba_intersect(allowed, mask.keys), keys);
@@ -55,11 +59,28 @@ static int64_t next_candidate(const ba_block_iterator *it, int64_t j) {
     return first;
 }
 
+/* Where the tile's tokens share the rows of the mask, passes the keys from j on that those rows all
+ * hide. That is many times faster than classifying their blocks. */
+static int64_t skip_hidden_keys(const ba_block_iterator *it, int64_t j) {
+    const ba_tile_rows *t = it->rows;
+    const ba_view *mask = &t->p->mask;
+    if (!mask->dtype || (mask->stride[2] && t->tokens > 1) || t->p->key_blocks.given) return j;
+    /* A summary knows the later segments better. Without one, this bounds what is read in vain. */
+    const int64_t segment = INT64_C(1) << ba_segment_shift(t->seq);
+    const int64_t end =
+        ba_min(t->seq->kv_origin + ba_round_up(j + 1 - t->seq->kv_origin, segment), it->any.hi);
+    int64_t count = ba_max(end - j, 0);
+    const ba_range heads = query_heads(t);
+    for (int64_t h = heads.lo; count > 0 && h < (mask->stride[1] ? heads.hi : heads.lo + 1); h++)
+        count = ba_hidden_run(mask, ba_mask_at(mask, t->seq, t->first_token, h, j), count);
+    return j + count;
+}
+
 /* ---- Classifying a block ---- */
 
-/* Adds what one row sees of a block to `visible`. Without a mask's row, it sees all of `keys`. */
-static void add_row(const ba_tile_rows *t, const char *mask_row, ba_range keys, ba_block *b,
-                    uint64_t *visible) {
+/* Adds what one row sees of a block to its `visible`. Without a mask's row, it sees all of `keys`.
+ */
+static void add_row(const ba_tile_rows *t, const char *mask_row, ba_range keys, ba_block *b) {
     const ba_view *mask = &t->p->mask;
     const int end = (int)(keys.hi - b->start);
     for (int key = (int)(keys.lo - b->start), count; key < end; key += count) {
@@ -71,31 +92,34 @@ static void add_row(const ba_tile_rows *t, const char *mask_row, ba_range keys, 
             bits = ba_read_mask_bits(
                 mask, mask_row + (ba_position_of(b, key) - t->seq->kv_origin) * mask->stride[3],
                 count);
-        visible[key / BA_WORD_BITS] |= bits.visible << key % BA_WORD_BITS;
+        b->visible[key / BA_WORD_BITS] |= bits.visible << key % BA_WORD_BITS;
         b->masked |= bits.neutral != all;
     }
 }
 
-/* Sets a bit in `visible` for each key of the block that some row sees, and sets `b->masked`.
+/* Sets a bit in `b->visible` for each key of the block that some row sees, and sets `b->masked`.
  * Returns how many such keys there are. */
-static int classify(const ba_tile_rows *t, bool reads_mask, ba_block *b, uint64_t *visible) {
+static int classify(const ba_tile_rows *t, bool reads_mask, ba_block *b) {
+    memset(b->visible, 0, sizeof b->visible);
     const ba_range block = {b->start + b->begin, b->start + b->end};
-    const char *previous_row = NULL;
-    ba_range previous = {0, 0};
+    const ba_row_lists *lists = t->lists;
+    /* A row adds nothing to the next one that may share its row of the mask, if it does share it
+     * and has no other keys. */
+    const int ahead = reads_mask && t->p->mask.stride[1] ? (int)ba_tile_group(t->p) : 1;
     int count = 0;
     /* The last rows usually see the most, and often settle both answers by themselves. */
     for (int n = t->tile.rows - 1; n >= 0; n--) {
-        const ba_range keys = ba_intersect(block, t->lists->keys[t->lists->rows[n].token]);
-        const char *mask_row = reads_mask ? t->lists->mask_at[n] : NULL;
-        if (!ba_range_size(keys) ||
-            (mask_row == previous_row && keys.lo >= previous.lo && keys.hi <= previous.hi))
-            continue;
-        previous_row = mask_row;
-        previous = keys;
-        add_row(t, mask_row, keys, b, visible);
+        const ba_range keys = ba_intersect(block, lists->keys[lists->rows[n].token]);
+        const char *mask_row = reads_mask ? lists->mask_at[n] : NULL;
+        if (!ba_range_size(keys)) continue;
+        if (n + ahead < t->tile.rows && (!reads_mask || mask_row == lists->mask_at[n + ahead])) {
+            const ba_range later = lists->keys[lists->rows[n + ahead].token];
+            if (keys.lo >= later.lo && keys.hi <= later.hi) continue;
+        }
+        add_row(t, mask_row, keys, b);
         count = 0;
         for (int word = 0; word < BLOCK_WORDS; word++)
-            count += visible[word] ? __builtin_popcountll(visible[word]) : 0;
+            count += b->visible[word] ? __builtin_popcountll(b->visible[word]) : 0;
         if (count == b->end - b->begin && (b->masked || !reads_mask)) break;
     }
     return count;
@@ -114,28 +138,24 @@ static void list_keys(const ba_tile_rows *t, ba_block *b, int begin, int end) {
     }
 }
 
-static bool has_bit(const uint64_t *bits, int n) {
-    return bits[n / BA_WORD_BITS] >> n % BA_WORD_BITS & 1;
-}
-
 /* A key that no row sees may hold NaN, which a weight of 0 would not cancel, or may have no page.
  * So it gets the addresses of a visible key. */
-static void list_visible_keys(const ba_tile_rows *t, ba_block *b, const uint64_t *visible) {
+static void list_visible_keys(const ba_tile_rows *t, ba_block *b) {
     int first = b->begin, last = b->end - 1;
-    while (!has_bit(visible, first))
+    while (!ba_is_visible(b, first))
         first++;
-    while (!has_bit(visible, last))
+    while (!ba_is_visible(b, last))
         last--;
     /* Kernels group keys from the block's start and not from `begin`, so this changes no bits. */
     b->begin = first;
     b->end = last + 1;
     for (int begin = first, end; begin <= last; begin = end + 1) {
-        for (end = begin; end <= last && has_bit(visible, end);)
+        for (end = begin; end <= last && ba_is_visible(b, end);)
             end++;
         if (begin < end) list_keys(t, b, begin, end);
     }
     for (int key = b->begin; key < b->end; key++) {
-        if (has_bit(visible, key)) continue;
+        if (ba_is_visible(b, key)) continue;
         b->k[key] = b->k[first];
         b->v[key] = b->v[first];
         if (t->p->k_scale.dtype) b->k_scale[key] = b->k_scale[first];
@@ -155,7 +175,8 @@ static void list_positions(const ba_tile_rows *t, ba_block *b) {
 /* Finds the first block that has a visible key at index j or later. */
 static void find_block(const ba_block_iterator *it, int64_t j, ba_block *b) {
     const ba_tile_rows *t = it->rows;
-    for (; (j = next_candidate(it, j)) < it->any.hi; j = b->start + t->block_keys) {
+    for (; (j = next_candidate(it, j)) < it->any.hi;
+         j = skip_hidden_keys(it, b->start + t->block_keys)) {
         b->begin = (int)((j - ba_first_index(t->p, t->seq)) & (t->block_keys - 1));
         b->start = j - b->begin;
         b->end = (int)ba_min(t->block_keys, it->any.hi - b->start);
@@ -165,12 +186,11 @@ static void find_block(const ba_block_iterator *it, int64_t j, ba_block *b) {
         bool reads_mask = t->p->mask.dtype;
         if (ba_summarises_mask(t->p))
             reads_mask = it->irregular & ba_segments_of(t->seq, (ba_range){j, b->start + b->end});
-        uint64_t visible[BLOCK_WORDS] = {0};
-        const int count =
-            reads_mask || it->gaps ? classify(t, reads_mask, b, visible) : b->end - b->begin;
+        const int count = reads_mask || it->gaps ? classify(t, reads_mask, b) : b->end - b->begin;
         if (!count) continue;
-        if (count < b->end - b->begin)
-            list_visible_keys(t, b, visible);
+        b->has_holes = count < b->end - b->begin;
+        if (b->has_holes)
+            list_visible_keys(t, b);
         else
             list_keys(t, b, b->begin, b->end);
         return;

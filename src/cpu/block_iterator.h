@@ -20,9 +20,11 @@
 #include "cpu/tile_rows.h"
 
 typedef struct ba_block {
-    int64_t start;             /* the index of its key 0 */
-    int begin, end;            /* the keys to visit; equal if there is no block */
-    bool masked;               /* the kernel must apply the dense mask */
+    int64_t start;  /* the index of its key 0 */
+    int begin, end; /* the keys to visit; equal if there is no block */
+    bool masked;    /* the kernel must apply the dense mask */
+    bool has_holes; /* no row sees some of those keys: those that `visible` lacks */
+    uint64_t visible[BA_MAX_BLOCK / BA_WORD_BITS];
     const uint32_t *positions; /* NULL without key_blocks, and else `listed` */
     uint32_t listed[BA_MAX_BLOCK];
     char *k[BA_MAX_BLOCK], *v[BA_MAX_BLOCK];
@@ -31,6 +33,11 @@ typedef struct ba_block {
 
 static inline int64_t ba_position_of(const ba_block *b, int key) {
     return b->positions ? b->positions[key] : b->start + key;
+}
+
+/* Whether any row sees a key from `begin` to `end`. */
+static inline bool ba_is_visible(const ba_block *b, int key) {
+    return !b->has_holes || b->visible[key / BA_WORD_BITS] >> key % BA_WORD_BITS & 1;
 }
 
 typedef struct ba_block_iterator {

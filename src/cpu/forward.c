@@ -31,6 +31,7 @@ static ba_worker lay_out_worker(const job *j, ba_arena *arena) {
     w.q_at = ba_take(arena, rows, sizeof *w.q_at);
     w.out_at = ba_take(arena, rows, sizeof *w.out_at);
     w.next_at = ba_take(arena, rows, sizeof *w.next_at);
+    w.spoiled = ba_take(arena, rows, sizeof *w.spoiled);
     w.scratch = ba_take(arena, 1, prefill > decode ? prefill : decode);
     w.queries = ba_take(arena, rows * ba_round_up(p->dim, BA_CHANNEL_PAD), sizeof(float));
     w.states =

@@ -54,3 +54,15 @@ ba_mask_bits ba_read_mask_bits(const ba_view *mask, const char *at, int count) {
     const uint64_t all = ba_bit_range(0, count);
     return (ba_mask_bits){x != -INFINITY ? all : 0, x == 0 ? all : 0};
 }
+
+int64_t ba_hidden_run(const ba_view *mask, const char *at, int64_t count) {
+    if (ba_load_real(at, mask->dtype) != -INFINITY) return 0;
+    if (ba_mask_is_uniform(mask, at, count)) return count;
+    for (int64_t n = 0; n < count; n += BA_WORD_BITS) {
+        const uint64_t visible =
+            ba_read_mask_bits(mask, at + n * mask->stride[3], (int)ba_min(BA_WORD_BITS, count - n))
+                .visible;
+        if (visible) return n + ba_lowest_bit(visible);
+    }
+    return count;
+}

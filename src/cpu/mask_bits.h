@@ -27,4 +27,7 @@ bool ba_mask_is_uniform(const ba_view *mask, const char *at, int64_t count);
 /* Reads 1 to 64 elements of a mask's row, from `at` on. */
 ba_mask_bits ba_read_mask_bits(const ba_view *mask, const char *at, int count);
 
+/* How many of the `count` elements from `at` on come before the first that keeps its key. */
+int64_t ba_hidden_run(const ba_view *mask, const char *at, int64_t count);
+
 #endif

@@ -1,8 +1,8 @@
-/* Summaries of the rows of a dense mask that all heads share.
+/* Summaries of the rows of a dense mask that the heads or the queries share.
  *
  * Most masks only spell out a range of keys for each query. A summary recovers that range, and the
  * block iterator then treats it as it treats the band. Any row is summarised by the first task that
- * needs it, and the tasks of the other heads find the summary in the workspace. */
+ * needs it, and the other tasks find the summary in the workspace. */
 #ifndef BA_CPU_MASK_SUMMARY_H
 #define BA_CPU_MASK_SUMMARY_H
 
@@ -32,10 +32,11 @@ static inline uint64_t ba_segments_of(const ba_sequence *seq, ba_range keys) {
                         ((keys.hi - 1 - seq->kv_origin) >> shift) + 1);
 }
 
-/* A mask for each head is read block by block, and so is one beside key_blocks, which needs only a
- * small part of it. */
+/* A mask whose rows are each used once is read block by block, and so is one beside key_blocks,
+ * which needs only a small part of it. */
 static inline bool ba_summarises_mask(const ba_problem *p) {
-    return p->mask.dtype && !p->mask.stride[1] && !p->key_blocks.given;
+    const bool shared = !p->mask.stride[1] || (!p->mask.stride[2] && p->queries.size > 1);
+    return p->mask.dtype && shared && !p->key_blocks.given;
 }
 
 /* The summaries of one call. Rows past `capacity` are summarised again by each task. */
@@ -49,8 +50,9 @@ ba_mask_summaries ba_take_mask_summaries(ba_arena *arena, const ba_problem *p);
 
 void ba_clear_mask_summaries(const ba_mask_summaries *summaries, const ba_problem *p);
 
-/* The summary for query i < q_len, where ba_summarises_mask. Any thread may ask at any time. */
+/* The summary for query i < q_len over some query heads, where ba_summarises_mask. A key on which
+ * the heads disagree is irregular. Any thread may ask at any time. */
 ba_mask_summary ba_mask_summary_of(const ba_mask_summaries *summaries, const ba_problem *p,
-                                   const ba_sequence *seq, int64_t i);
+                                   const ba_sequence *seq, int64_t i, ba_range heads);
 
 #endif

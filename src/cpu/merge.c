@@ -4,7 +4,7 @@
 
 static double lse_of(const ba_merge *p, int64_t i, int64_t b, int64_t token, int64_t h) {
     const ba_view lse = ba_view_of(&p->lses[i], 3);
-    return *(const float *)ba_at(&lse, b, h, token, 0);
+    return ba_load_real(ba_at(&lse, b, h, token, 0), lse.dtype);
 }
 
 static void merge_row(const ba_merge *p, const ba_converter *convert, int64_t b, int64_t token,
@@ -31,7 +31,7 @@ static void merge_row(const ba_merge *p, const ba_converter *convert, int64_t b,
     for (int e = 0; e < p->dim; e++)
         acc[e] /= divisor;
     convert->narrow(&p->out, ba_at(&p->out, b, token, h, 0), p->dim, acc);
-    if (p->lse.dtype) *(float *)ba_at(&p->lse, b, h, token, 0) = (float)(max + log(z));
+    if (p->lse.dtype) ba_store_real(ba_at(&p->lse, b, h, token, 0), p->lse.dtype, max + log(z));
 }
 
 static void merge_tokens(const void *problem, const ba_converter *convert, ba_range items) {

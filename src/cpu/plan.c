@@ -28,18 +28,21 @@ ba_plan_limits ba_limits_of(const ba_problem *p, const ba_kernels *kernels, int3
 }
 
 /* A decode step is divided along its keys, so the planner must know which of them a mask leaves.
- * Larger calls have enough tiles, and their tasks read the mask in parallel. */
+ * Larger calls have enough tiles, and their tasks read the mask in parallel, as they do a mask for
+ * each head. */
 static void plan_mask(const ba_problem *p, const ba_mask_summaries *summaries,
                       ba_sequence_plan *plan) {
     plan->mask_span = (ba_range){0, BA_UNBOUNDED};
     plan->most_keys = BA_UNBOUNDED;
     if (p->key_blocks.given)
         plan->most_keys = ba_min(p->key_blocks.entries * p->key_blocks.block_keys, BA_UNBOUNDED);
-    if (!ba_summarises_mask(p) || p->batch * p->queries.size > FEW_TOKENS) return;
+    const int64_t tokens = p->queries.size * (p->packed_queries ? 1 : p->batch);
+    if (!ba_summarises_mask(p) || p->mask.stride[1] || tokens > FEW_TOKENS) return;
     ba_range span = {0, 0};
     uint64_t segments = 0;
     for (int64_t i = 0; i < plan->seq.q_len; i++) {
-        const ba_mask_summary row = ba_mask_summary_of(summaries, p, &plan->seq, i);
+        const ba_mask_summary row =
+            ba_mask_summary_of(summaries, p, &plan->seq, i, (ba_range){0, 1});
         span = ba_range_union(span, row.keys);
         segments |= row.visible;
     }

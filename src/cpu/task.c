@@ -153,21 +153,25 @@ static void attend(running_task *r) {
 
 /* ---- Results ---- */
 
-static float *lse_at(const ba_problem *p, const ba_sequence *seq, int64_t token, int64_t head) {
-    return p->lse.dtype ? (float *)ba_at(&p->lse, seq->index, head, seq->q_first + token, 0) : NULL;
+static void store_lse(const ba_problem *p, const ba_sequence *seq, int64_t token, int64_t head,
+                      double lse) {
+    ba_store_real(ba_at(&p->lse, seq->index, head, seq->q_first + token, 0), p->lse.dtype, lse);
 }
 
-static float finalize_row(const running_task *r, ba_row row, float max, float sum) {
-    return ba_finalize_row(&r->rows.tile.scoring, max, sum, ba_sink_logit(&r->p->sinks, row.head),
-                           lse_at(r->p, r->seq, r->rows.first_token + row.token, row.head));
-}
-
-static void store_rows(const running_task *r) {
+/* Returns whether all rows are finite. */
+static bool store_rows(const running_task *r) {
+    const ba_problem *p = r->p;
     const ba_state state = state_at(r, r->tree.states[0]);
-    for (int n = 0; n < r->rows.tile.rows; n++)
-        if (r->out.at[n])
-            state.sum[n] = finalize_row(r, r->w->lists.rows[n], state.max[n], state.sum[n]);
-    r->kernel->store(&r->rows.tile, &state, &r->out);
+    for (int n = 0; n < r->rows.tile.rows; n++) {
+        if (!r->out.at[n]) continue;
+        const ba_row row = r->w->lists.rows[n];
+        double lse;
+        state.sum[n] =
+            ba_finalize_row(&r->rows.tile.scoring, state.max[n], state.sum[n],
+                            ba_sink_logit(&p->sinks, row.head), p->lse.dtype ? &lse : NULL);
+        if (p->lse.dtype) store_lse(p, r->seq, r->rows.first_token + row.token, row.head, lse);
+    }
+    return r->kernel->store(&r->rows.tile, &state, &r->out);
 }
 
 static void clear_padding(const ba_problem *p, const ba_sequence *seq) {
@@ -178,39 +182,81 @@ static void clear_padding(const ba_problem *p, const ba_sequence *seq) {
             for (int e = 0; e < p->v_dim; e += contiguous)
                 memset(ba_at(&p->out, seq->index, seq->q_first + token, head, e), 0,
                        (size_t)contiguous * (size_t)size);
-            if (p->lse.dtype) *lse_at(p, seq, token, head) = (float)ba_sink_logit(&p->sinks, head);
+            if (p->lse.dtype) store_lse(p, seq, token, head, ba_sink_logit(&p->sinks, head));
         }
+    }
+}
+
+/* ---- Tasks ---- */
+
+static void start_task(running_task *r, const ba_shared *shared, const ba_worker *worker,
+                       const ba_task *task, int row_multiple) {
+    const ba_problem *p = shared->problem;
+    const ba_kernel *kernel = task->plan->kernel;
+    *r = (running_task){.p = p,
+                        .shared = shared,
+                        .w = worker,
+                        .task = task,
+                        .seq = &task->plan->seq,
+                        .kernel = kernel,
+                        .rows = {.p = p,
+                                 .seq = &task->plan->seq,
+                                 .lists = &worker->lists,
+                                 .mask_summaries = &shared->mask_summaries,
+                                 .first_head = task->first_head,
+                                 .heads = task->heads,
+                                 .place = task->place,
+                                 .row_multiple = row_multiple,
+                                 .block_keys = kernel->block_keys},
+                        .next_q.at = worker->next_at};
+    ba_list_rows(&r->rows, &worker->scoring);
+    r->out = ba_rows_in(&r->rows, &p->out, worker->out_at);
+    ba_drop_padding(&r->rows, worker->out_at);
+}
+
+static bool is_finite_row(const ba_rows *rows, int n, int channels) {
+    for (int e = 0; e < channels; e++)
+        if (!isfinite(ba_load_real(rows->at[n] + e * rows->stride, rows->dtype))) return false;
+    return true;
+}
+
+/* A weight of 0 does not cancel a value that is not finite, so a key that one row of a tile sees
+ * can spoil the others. A tile of one row reads only that row's keys. So each row that came out
+ * not finite is done again alone, unless its own scores are the cause, as its sum then shows. */
+static __attribute__((noinline)) void redo_spoiled_rows(const running_task *r) {
+    const ba_tile *tile = &r->rows.tile;
+    const float *sum = state_at(r, r->tree.states[0]).sum;
+    for (int n = 0; n < tile->rows; n++)
+        r->w->spoiled[n] =
+            r->out.at[n] && !isnan(sum[n]) && !is_finite_row(&r->out, n, tile->v_dim);
+
+    /* Few rows may have their own order of sums, so the row is repeated until it has its tile's. */
+    const int repeats =
+        (int)ba_round_up(ba_min(tile->head_rows, BA_FEW_ROWS), r->kernel->row_multiple);
+    for (int n = 0; n < tile->rows && !*r->w->interrupt.stopped; n++) {
+        if (!r->w->spoiled[n]) continue;
+        const ba_task task = {.plan = r->task->plan,
+                              .first_head = r->task->first_head + n / tile->head_rows,
+                              .heads = 1,
+                              .place = ba_part_of_tile(r->task->place, n % tile->head_rows, 1),
+                              .keys = {{0, BA_UNBOUNDED}, {0, BA_UNBOUNDED}}};
+        running_task alone;
+        start_task(&alone, r->shared, r->w, &task, repeats);
+        attend(&alone);
+        store_rows(&alone);
     }
 }
 
 void ba_run_task(const ba_shared *shared, const ba_worker *worker, const ba_task *task,
                  const ba_task *next) {
-    const ba_problem *p = shared->problem;
     if (task->padding) {
-        clear_padding(p, &task->plan->seq);
+        clear_padding(shared->problem, &task->plan->seq);
         return;
     }
-    const ba_kernel *kernel = task->plan->kernel;
-    running_task r = {.p = p,
-                      .shared = shared,
-                      .w = worker,
-                      .task = task,
-                      .seq = &task->plan->seq,
-                      .kernel = kernel,
-                      .rows = {.p = p,
-                               .seq = &task->plan->seq,
-                               .lists = &worker->lists,
-                               .mask_summaries = &shared->mask_summaries,
-                               .first_head = task->first_head,
-                               .heads = task->heads,
-                               .place = task->place,
-                               .row_multiple = kernel->row_multiple,
-                               .block_keys = kernel->block_keys},
-                      .next_q.at = worker->next_at};
-    ba_list_rows(&r.rows, &worker->scoring);
-    r.out = ba_rows_in(&r.rows, &p->out, worker->out_at);
-    ba_drop_padding(&r.rows, worker->out_at);
+    running_task r;
+    start_task(&r, shared, worker, task, task->plan->kernel->row_multiple);
     if (next && !next->padding) list_next_queries(&r, next);
     attend(&r);
-    if (task->plan->run_count == 1 || merge_runs(&r)) store_rows(&r);
+    if (task->plan->run_count > 1 && !merge_runs(&r)) return;
+    if (!store_rows(&r) && task->heads * task->place.rows > 1) redo_spoiled_rows(&r);
 }

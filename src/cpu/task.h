@@ -25,6 +25,7 @@ typedef struct ba_worker {
     ba_row_lists lists;
     char **q_at, **out_at;
     char **next_at; /* in q, for the next task */
+    bool *spoiled;  /* for each row: see redo_spoiled_rows */
     void *scratch;
     float *queries;
     float *states;      /* one for each level of the merge tree */

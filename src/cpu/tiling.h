@@ -15,6 +15,11 @@ typedef struct ba_tile_place {
     int rows;
 } ba_tile_place;
 
+/* `rows` of a tile's rows, from row n on. */
+static inline ba_tile_place ba_part_of_tile(ba_tile_place tile, int n, int rows) {
+    return (ba_tile_place){tile.first_row + n, tile.first_member, rows};
+}
+
 /* The rows of a token in a tile. */
 static inline int64_t ba_tile_group(const ba_problem *p) {
     return p->key_blocks.given ? ba_min(p->key_blocks.heads, p->group) : p->group;

@@ -59,6 +59,7 @@ static void backward(launcher &gpu, const kernel_params &params) {
         launch_mma<bf16>(gpu, params, width);
     else
         launch_generic(gpu, params);
+    if (uses_mma && needs_redo(p)) launch_generic(gpu, for_redo(params));
     if (params.g.d_sinks.dtype)
         gpu.launch(attention_backward_dsinks, p.heads, THREADS, THREADS * sizeof(double), params);
     gpu.launch(attention_backward_dmask,

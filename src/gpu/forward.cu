@@ -115,6 +115,7 @@ static void forward(launcher &gpu, const kernel_params &params, void *workspace)
     launch_prefill_and_decode(gpu, params, workspace,
                               fits_mma(p) ? (in_f16 ? launch_mma<f16> : launch_mma<bf16>)
                                           : (in_f16 ? launch_f32<f16> : launch_f32<bf16>));
+    if (needs_redo(p)) launch_generic(gpu, for_redo(params));
 }
 
 } // namespace ba

@@ -42,6 +42,7 @@ struct kernel_params {
     float cap;            /* the softcap in the scoring's units */
     bool modifies_scores; /* false if the dot products are the scores as they are */
     bool leaves_decode;   /* the generic kernel leaves decode sequences to another launch */
+    bool redoes;          /* a generic kernel takes only what another has left not finite */
     load_method q_load, k_load, v_load, d_out_load;
 
     int64_t tiles;      /* tiles per KV head, over all sequences */
@@ -99,6 +100,16 @@ inline bool is_plain(const kernel_params &params) {
     return !params.modifies_scores && !p.dropout.on && !p.band.key_range.dtype &&
            !p.cache.table.dtype && !p.cache.ring && params.k_load == LOAD_BY_COPY &&
            params.v_load == LOAD_BY_COPY;
+}
+
+/* The MMA kernels multiply whole blocks, and a weight of 0 does not cancel a key or value that is
+ * not finite. A mask or key_range may hide unused slots, or keep sequences apart. So in such a call
+ * the generic kernels, which read only what a row sees, redo the results that are not finite. */
+inline bool needs_redo(const ba_problem &p) { return p.mask.dtype || p.band.key_range.dtype; }
+
+inline kernel_params for_redo(kernel_params params) {
+    params.redoes = true;
+    return params;
 }
 
 /* The API has checked `compute` already. A type that it gains later must not run as f32. */

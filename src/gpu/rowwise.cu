@@ -37,7 +37,7 @@ GPU_FN void quantize_row(const ba_append &p, int n, const char *x, cache_index i
         for (int e = lane_index(); e < p.dim[n]; e += LANES)
             largest = larger(largest, ba_magnitude_bits(load_channel(from, x, e)));
         const float computed =
-            ba_float_of_bits(reduce_warp(largest, larger)) / ba_format_of(to.dtype).largest_code;
+            ba_row_scale(to.dtype, scale.dtype, ba_float_of_bits(reduce_warp(largest, larger)));
         if (!lane_index()) store_float(scale_at, scale.dtype, computed);
         warp_barrier();
     }
@@ -134,13 +134,15 @@ void merge_partials(GPU_ARGUMENT(merge_params<PARTIALS>) argument) {
     const int64_t b = thread_block_index() / p.tokens, token = thread_block_index() % p.tokens;
     for (int64_t head = warp_index(); head < p.heads; head += WARPS) {
         const auto lse_of = [&](int n) {
-            return *(const float *)ba_at(&params.lses[n], b, head, token, 0);
+            return load_lse(ba_at(&params.lses[n], b, head, token, 0), params.lses[n].dtype);
         };
-        const float sink = (float)ba_sink_logit(&p.sinks, head);
-        float max_lse = sink;
+        const double sink = ba_sink_logit(&p.sinks, head);
+        double max_lse = sink;
         for (int n = 0; n < p.count; n++)
-            max_lse = fmaxf(max_lse, lse_of(n));
-        const auto weight = [&](float lse) { return lse == -INFINITY ? 0 : expf(lse - max_lse); };
+            max_lse = fmax(max_lse, lse_of(n));
+        const auto weight = [&](double lse) {
+            return lse == -INFINITY ? 0 : expf((float)(lse - max_lse));
+        };
         float z = weight(sink);
         for (int n = 0; n < p.count; n++)
             z += weight(lse_of(n));
@@ -155,7 +157,7 @@ void merge_partials(GPU_ARGUMENT(merge_params<PARTIALS>) argument) {
             store_float(ba_at(&p.out, b, token, head, e), p.out.dtype, z == 0 ? 0 : acc / z);
         }
         if (p.lse.dtype && !lane_index())
-            *(float *)ba_at(&p.lse, b, head, token, 0) = max_lse + logf(z);
+            store_lse(ba_at(&p.lse, b, head, token, 0), p.lse.dtype, max_lse + log((double)z));
     }
 }
 

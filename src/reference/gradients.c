@@ -47,7 +47,7 @@ static void differentiate(const ba_problem *p, const ba_gradients *g, const ba_s
         const double t =
             p->softcap > 0 ? tanh(scaled_dot(p, seq, i, h, seq->kv_origin + s) / p->softcap) : 0;
         const double d_dot = d_score * (1 - t * t) * p->scale;
-        add_to(&g->d_mask, b, h, i, s, d_score);
+        add_to(&g->d_mask, b, h, token, s, d_score);
         for (int d = 0; d < p->dim; d++) {
             add_to(&g->d_q, b, token, h, d, d_dot * element(&p->k, b, seq->kv_first + s, hk, d));
             add_to(&g->d_k, b, seq->kv_first + s, hk, d, d_dot * element(&p->q, b, token, h, d));

@@ -71,7 +71,8 @@ static inline double score(const ba_problem *p, const ba_sequence *seq, int64_t 
     if (p->key_blocks.given && !is_listed(&p->key_blocks, seq, i, h, j)) return -INFINITY;
     double bias = 0;
     if (p->mask.dtype)
-        bias = ba_load_real(ba_at(&p->mask, seq->index, h, i, j - seq->kv_origin), p->mask.dtype);
+        bias = ba_load_real(ba_at(&p->mask, seq->index, h, seq->q_first + i, j - seq->kv_origin),
+                            p->mask.dtype);
     if (bias == -INFINITY) return -INFINITY;
     if (p->mask_scale.dtype) bias *= ba_real_at(&p->mask_scale, h, 0);
     if (p->slopes.dtype)

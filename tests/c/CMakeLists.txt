@@ -34,12 +34,12 @@ endfunction()
 
 set(kernel_tests
   bits cases cost dropout every_key extremes forms gradient_bits gradient_cases gradients
-  interrupt key_blocks masks quantize quantized_cache random rowwise)
+  interrupt isolation key_blocks masks quantize quantized_cache random rowwise)
 if(NOT WIN32) # it forks
   list(APPEND kernel_tests process)
 endif()
 add_harness(native bandattn bandattn_cpu PORTABLE)
-foreach(name IN LISTS kernel_tests ITEMS allocation band errors)
+foreach(name IN LISTS kernel_tests ITEMS allocation band errors missing_keys)
   add_library(objects_${name} OBJECT test_${name}.c)
   add_program(${name} native $<TARGET_OBJECTS:objects_${name}>)
 endforeach()

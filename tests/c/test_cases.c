@@ -231,9 +231,11 @@ static void shapes_and_addresses(void) {
         put(&c.args.mask, n, n % 5 <= n / 5);
     OUT(1, 1.5, 2, 2.5, 3);
 
+    free_tensors();
     c = RAMP(.sq = 3, .sk = 5);
-    bandattn_tensor spread = bandattn_tensor4(new_sparse((size_t)20 << 30), F32, 1, 5, 1, 64);
-    spread.stride[1] = 1 << 30;
+    const int64_t stride = test_on_gpu ? 1 << 28 : 1 << 30; /* 2^32 bytes, or elements, in all */
+    bandattn_tensor spread = bandattn_tensor4(new_sparse((size_t)(20 * stride)), F32, 1, 5, 1, 64);
+    spread.stride[1] = stride;
     copy_into(&spread, &c.args.v);
     c.args.k = c.args.v = spread;
     OUT(3, 3, 3);

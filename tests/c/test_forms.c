@@ -143,14 +143,14 @@ static void stated_cases(void) {
     CHECK_REFUSED(&c, BANDATTN_BAD_VALUE, "does not guess");
 }
 
-/* Two sequences share a page that lies 12 GiB into the pool. */
+/* Two sequences share a page that lies 12 GiB into the pool, or on a GPU 5 GiB. */
 static void shared_pages_in_a_huge_pool(void) {
-    enum { PAGES = 3 << 20 };
+    const int32_t pages = test_on_gpu ? 5 << 18 : 3 << 20;
     call c = RAMP(.sq = 1, .sk = 32, .batch = 2);
     const bandattn_tensor added = slice(c.args.v, 0, 0, 1);
-    c.args.k = c.args.v = bandattn_tensor4(new_sparse((size_t)PAGES * 4096), F32, PAGES, 16, 1, 64);
+    c.args.k = c.args.v = bandattn_tensor4(new_sparse((size_t)pages * 4096), F32, pages, 16, 1, 64);
     c.args.block_table =
-        bandattn_tensor2(LIST(I32, PAGES - 1, 1 << 20, PAGES - 1, -1).data, I32, 2, 2);
+        bandattn_tensor2(LIST(I32, pages - 1, 1 << 20, pages - 1, -1).data, I32, 2, 2);
     c.band.kv_len.each = LIST(I32, 32, 16);
     const bandattn_append_args append = {sizeof append, .k_cache = c.args.k, .k = added,
                                          .at = bandattn_all(0),
@@ -205,7 +205,9 @@ static void bad_tables_lengths_and_rings(void) {
     REFUSES("cu_seqlens_k has shape (2)", c.args.cu_seqlens_k = LIST(I32, 0, 4));
     REFUSES("cu_seqlens_q is empty", c.args.cu_seqlens_q.shape[0] = 0);
     REFUSES("kv_len[0] is 4: it must be 0 to 3", c.args.cu_seqlens_k = LIST(I32, 0, 3, 8));
-    REFUSES("mask and cu_seqlens_q", c.args.mask = LIST(BOOL, 1));
+    REFUSES("mask has rank 4: it must have rank 3 or less, (H, T, Sk) with cu_seqlens_q",
+            c.args.mask = TENSOR(BOOL, PLAIN, 1, 1, 1, 4));
+    REFUSES("mask has 3 keys on its last axis", c.args.mask = LIST(BOOL, 1, 1, 1));
     REFUSES("give cu_seqlens_k", c.args.cu_seqlens_k = (bandattn_tensor){0},
             c.args.k.shape[0] = c.args.v.shape[0] = 5);
 }

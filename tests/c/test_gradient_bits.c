@@ -69,11 +69,26 @@ static void check_packed(const char *name, const bandattn_tensor *packed,
     }
 }
 
+/* A mask with its tokens before its heads, as in q. */
+static bandattn_tensor tokens_first(const bandattn_tensor mask) {
+    bandattn_tensor t = mask;
+    for (int axis = t.rank - 3, other = axis + 1; axis <= t.rank - 2; axis++, other--) {
+        t.shape[axis] = mask.shape[other];
+        t.stride[axis] = mask.stride[other];
+    }
+    return t;
+}
+
 static void packed_matches_dense(void) {
     for (int seed = 0; seed < trials(80); seed++, free_tensors()) {
         seed_random((uint64_t)seed);
-        call dense = generate_call(generate_sizes(1500000));
-        dense.args.mask = (bandattn_tensor){0};
+        const sizes s = generate_sizes(1500000);
+        call dense = generate_call(s);
+        const bool own_rows = seed % 4 == 0; /* no two rows add to the same d_mask */
+        if (own_rows) {
+            dense.args.mask = TENSOR(F32, PLAIN, s.batch, s.heads, s.sq, s.sk);
+            fill_normal(&dense.args.mask, 1);
+        }
         const bandattn_gradients d = all_gradients(&dense);
         attend(&dense);
         differentiate(&dense, &d);
@@ -105,6 +120,10 @@ static void packed_matches_dense(void) {
             CHECK(same_bits(&own.d_k, &d.d_k) && same_bits(&own.d_v, &d.d_v), "d_k or d_v differs");
         }
         CHECK(!d.d_sinks.dtype || same_bits(&own.d_sinks, &d.d_sinks), "d_sinks differs");
+        if (own_rows && a->cu_seqlens_q.dtype) {
+            const bandattn_tensor got = tokens_first(own.d_mask), wanted = tokens_first(d.d_mask);
+            check_packed("d_mask", &got, &a->cu_seqlens_q, &wanted, &packed.band.q_len);
+        }
     }
 }
 

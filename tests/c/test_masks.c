@@ -241,6 +241,25 @@ static void rows_past_the_stored_summaries(void) {
     CHECK(!wrong, "%" PRId64 " rows are wrong", wrong);
 }
 
+/* Each head keeps its own few keys among 2^24, in a mask that has a row for each head. Reading the
+ * mask again for each tile, block by block, would take an hour. */
+static void a_padding_mask_for_each_head_is_read_once(void) {
+    const int64_t sq = 1 << 15, sk = 1 << 24, heads = 2;
+    call c = random_call(
+        (sizes){.sq = sq, .sk = 1, .heads = heads, .kv_heads = 1, .dim = 1, .v_dim = 1});
+    c.args.k.shape[1] = c.args.v.shape[1] = sk;
+    c.args.k.stride[1] = c.args.v.stride[1] = 0;
+    c.args.mask = bandattn_tensor3(new_sparse((size_t)(heads * sk)), BOOL, heads, 1, sk);
+    const int64_t kept[] = {5, sk - 1, sk + 6, sk + 7, 2 * sk - 1};
+    for (int n = 0; n < COUNT(kept); n++)
+        put(&c.args.mask, kept[n], 1);
+    fill(&c.args.q, 0);
+    attend(&c);
+    for (int64_t n = 0; n < heads * sq; n += 97)
+        CHECK(fabs(get(&c.args.lse, n) - log(n < sq ? 2 : 3)) < 1e-6,
+              "row %" PRId64 " saw other keys", n);
+}
+
 /* Powers of two make the product exact, so a mask that is scaled beforehand gives the same bits. */
 static void mask_scale_multiplies_the_mask_of_each_head(void) {
     const double scales[] = {1, 0.25, 0, 0x1p-7};
@@ -300,6 +319,7 @@ int main(void) {
                           TEST(a_missing_page_that_one_head_sees_is_refused),
                           TEST(a_bool_mask_runs_as_the_band_that_it_spells),
                           TEST(rows_past_the_stored_summaries),
+                          TEST(a_padding_mask_for_each_head_is_read_once),
                           TEST(mask_scale_multiplies_the_mask_of_each_head),
                           TEST(a_bad_mask_scale_is_refused)};
     return run_on_every_kernel(tests, COUNT(tests));

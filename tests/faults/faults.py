@@ -387,8 +387,8 @@ FAULTS = [
         "mask_summary_of_another_sequence",
         COMMON,
         "cpu/mask_summary.c",
-        "seq->index * rows_per_sequence(p)",
-        "seq->index",
+        "seq->index * p->queries.size) + i",
+        "seq->index) + i",
     ),
     Fault(
         "hidden_value_is_read",
@@ -480,8 +480,8 @@ FAULTS = [
         "last_tile_stores_early",
         COMMON,
         "cpu/backward_task.c",
-        "sync_with_chain(&r, BA_FINISHED - 1, BA_FINISHED);",
-        "sync_with_chain(&r, BA_FINISHED - 1, 0);",
+        "sync_with_chain(r, BA_FINISHED - 1, BA_FINISHED);",
+        "sync_with_chain(r, BA_FINISHED - 1, 0);",
     ),
     Fault(
         "accumulators_reused_early",

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from ggml.calls import Q5_0, TYPES, numbers, poisoned, random_call, stored, weights_and_values
+from ggml.calls import Q5_0, TYPES, Call, numbers, poisoned, random_call, stored, weights_and_values
 from ggml.drivers import assert_same_bits, run, took_all
 
 BATCHES, BATCH_SIZE = 6, 50
@@ -105,6 +105,21 @@ def test_the_instruction_set_can_be_capped(isa):
     for call, out in zip(calls, result.outputs, strict=True):
         weights, values = weights_and_values(call)
         assert is_within(tolerance(call, weights, values), out, weights @ values)
+
+
+@pytest.mark.parametrize("cache", ["f32", "f16", "bf16"])
+def test_one_sequence_does_not_spoil_another(cache):
+    """Cell j of a unified cache belongs to sequence j mod 4, and cell 8 holds an infinity."""
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 256, 64), np.float32)
+    own = np.arange(256) % 4 == np.arange(4)[:, None]
+    mask = np.where(own, 0, -np.inf).astype(np.float16)[None, None]
+    k, v = k.astype(TYPES[cache]), v.astype(TYPES[cache])
+    clean = Call(q[:, :, :4].copy(), k, v, mask, None, None, 0.125, 0, 0, threads=2)
+    spoiled = replace(clean, v=v.copy())
+    spoiled.v[0, 0, 8, 0] = np.inf
+    wanted, found = run([clean, spoiled]).outputs
+    assert np.isfinite(found).all((0, 2, 3)).tolist() == [False, True, True, True]
+    assert_same_bits([found[:, 1:]], [wanted[:, 1:]])
 
 
 @functools.cache

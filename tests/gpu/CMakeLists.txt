@@ -2,8 +2,8 @@
 
 enable_language(CXX)
 set(CMAKE_CXX_STANDARD 17)
-set(gpu_tests bits cases dropout extremes forms gradient_bits gradient_cases gradients quantize
-    quantized_cache random rowwise)
+set(gpu_tests bits cases dropout extremes forms gradient_bits gradient_cases gradients isolation
+    quantize quantized_cache random rowwise)
 set(layer ${PROJECT_SOURCE_DIR}/src/gpu/${bandattn_gpu})
 list(TRANSFORM bandattn_gpu_sources PREPEND ${PROJECT_SOURCE_DIR}/src/ OUTPUT_VARIABLE sources)
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
@@ -63,5 +63,7 @@ endforeach()
 list(TRANSFORM gpu_tests APPEND _gpu OUTPUT_VARIABLE on_gpu)
 list(APPEND on_gpu tiles_gpu)
 set_tests_properties(${on_gpu} PROPERTIES ENVIRONMENT "CUDA_LAUNCH_BLOCKING=1;HIP_LAUNCH_BLOCKING=1")
+# These take gigabytes of the GPU's memory, so they run one at a time.
+set_tests_properties(cases_gpu forms_gpu gradient_cases_gpu PROPERTIES RESOURCE_LOCK gigabytes)
 list(TRANSFORM on_gpu PREPEND test_)
 add_custom_target(gpu_tests DEPENDS ${on_gpu})

@@ -142,7 +142,7 @@ static void bad_lengths_and_tables_stay_in_bounds(void) {
         call c = generate_call(generate_sizes(200000));
         const bool paged = seed % 3 == 0;
         c = paged ? with_pages(&c, PICK(1, 16)) : seed % 3 == 1 ? with_packed_keys(&c) : c;
-        if (!c.args.mask.dtype && ONE_IN(2)) c = with_packed_queries(&c);
+        if (ONE_IN(2)) c = with_packed_queries(&c);
         const bandattn_tensor *unchecked[] = {
             &c.args.cu_seqlens_q,  &c.args.cu_seqlens_k,  &c.args.block_table,
             &c.band.key_range,     &c.band.q_offset.each, &c.band.q_len.each,

@@ -85,8 +85,10 @@ static void with_isa(merge_rows)(const ba_tile *tile, const ba_state *into, cons
     }
 }
 
-static void with_isa(store_rows)(const ba_tile *tile, const ba_state *state, const ba_rows *out) {
+static bool with_isa(store_rows)(const ba_tile *tile, const ba_state *state, const ba_rows *out) {
+    vec flags = vec_splat(0);
     for (int row = 0; row < tile->rows; row++) {
+        if (!out->at[row]) continue;
         const int head = row / tile->head_rows;
         const vec sum = vec_splat(state->sum[row]);
         for (int e = 0; e < tile->v_dim; e += VALUE_SLAB) {
@@ -94,11 +96,13 @@ static void with_isa(store_rows)(const ba_tile *tile, const ba_state *state, con
             const float *from =
                 state->acc + acc_offset(tile, head, row - head * tile->head_rows, e);
             vec x[2] = {vec_load(from), vec_load(from + VEC)};
+            flags = flag_non_finite(vec_add(x[0], x[1]), flags);
             order_channels(x, tile->v_dtype);
             row_store(out, row, channel, left, normalize(x[0], sum));
             if (left > VEC) row_store(out, row, channel + VEC, left - VEC, normalize(x[1], sum));
         }
     }
+    return none_flagged(flags);
 }
 
 #define DECODE_KERNEL                                                                    \

@@ -149,8 +149,8 @@ typedef struct ba_kernel {
     /* Merges in a state over other keys. An empty state on either side changes no bit of the other.
      */
     void (*merge)(const ba_tile *tile, const ba_state *into, const ba_state *from);
-    /* Writes acc / sum. A padding row has no address. */
-    void (*store)(const ba_tile *tile, const ba_state *state, const ba_rows *out);
+    /* Writes acc / sum, and says whether all of acc is finite. A padding row has no address. */
+    bool (*store)(const ba_tile *tile, const ba_state *state, const ba_rows *out);
     /* Optional. A thread calls them around its steps; AMX configures its registers there. */
     void (*enter)(ba_host_state *host), (*leave)(const ba_host_state *host);
 } ba_kernel;

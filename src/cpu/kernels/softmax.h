@@ -95,6 +95,11 @@ INLINE void merge_max_and_sum(const ba_tile *tile, const ba_state *into, const b
               vec_fma(vec_load(into->sum + row), *own, vec_mul(vec_load(from->sum + row), *other)));
 }
 
+/* `flags` starts as 0, and a lane of it becomes NaN with the first x that is not finite. */
+INLINE vec flag_non_finite(vec x, vec flags) { return vec_fma(x, vec_splat(0), flags); }
+
+INLINE bool none_flagged(vec flags) { return vec_reduce_add(flags) == 0; }
+
 /* Adding 0 turns -0 into +0. Otherwise the sign would depend on how many empty states were merged.
  */
 INLINE vec normalize(vec out, vec sum) { return vec_add(vec_div(out, sum), vec_splat(0)); }

@@ -183,33 +183,40 @@ with_isa(merge_strips)(const ba_tile *tile, const ba_state *into, const ba_state
     }
 }
 
-INLINE void store_square(const ba_rows *out, column c, int e, int n, const float *acc, vec sum) {
-    vec v[VEC];
+/* Returns the flags of flag_non_finite. */
+INLINE vec store_square(const ba_rows *out, column c, int e, int n, const float *acc, vec sum) {
+    vec v[VEC], flags = vec_splat(0);
     UNROLL
-    for (int i = 0; i < VEC; i++)
-        v[i] = normalize(vec_load(acc + (e + i) * c.width), sum);
+    for (int i = 0; i < VEC; i++) {
+        const vec x = vec_load(acc + (e + i) * c.width);
+        flags = flag_non_finite(x, flags);
+        v[i] = normalize(x, sum);
+    }
     store_column(out, c.row, e, n, v);
+    return flags;
 }
 
 INLINE void store_whole_squares(const ba_rows *given, column c, int end, const float *acc, vec sum,
-                                const int32_t dtype) {
+                                vec *flags, const int32_t dtype) {
     const ba_rows out = with_type(given, dtype);
     for (int e = 0; dtype && e < end; e += VEC)
-        store_square(&out, c, e, VEC, acc, sum);
+        *flags = vec_add(*flags, store_square(&out, c, e, VEC, acc, sum));
 }
 
-static __attribute__((unused)) void
+static __attribute__((unused)) bool
 with_isa(store_strips)(const ba_tile *tile, const ba_state *state, const ba_rows *given) {
     const ba_rows out = *given;
     const int rows = tile->rows, v_dim = tile->v_dim, whole = dense_channels(&out, v_dim, VEC);
+    vec flags = vec_splat(0);
     for (int row = 0; row < rows; row += VEC) {
         const column c = column_at(tile, row);
         const float *acc = state->acc + column_offset(c, v_dim);
         const vec sum = vec_load(state->sum + row);
-        WITH_FLOAT_TYPE(out.dtype, store_whole_squares, &out, c, whole, acc, sum);
+        WITH_FLOAT_TYPE(out.dtype, store_whole_squares, &out, c, whole, acc, sum, &flags);
         for (int e = whole; e < v_dim; e += VEC)
-            store_square(&out, c, e, v_dim - e, acc, sum);
+            flags = vec_add(flags, store_square(&out, c, e, v_dim - e, acc, sum));
     }
+    return none_flagged(flags);
 }
 
 #endif

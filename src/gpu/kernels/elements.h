@@ -29,6 +29,18 @@ GPU_FN void store_float(char *at, int32_t dtype, float x) {
         *(uint16_t *)at = dtype == BANDATTN_F16 ? to_f16(x) : ba_to_bf16(x);
 }
 
+/* An LSE is f32 or f64. */
+GPU_FN double load_lse(const char *at, int32_t dtype) {
+    return dtype == BANDATTN_F64 ? *(const double *)at : *(const float *)at;
+}
+
+GPU_FN void store_lse(char *at, int32_t dtype, double lse) {
+    if (dtype == BANDATTN_F64)
+        *(double *)at = lse;
+    else
+        *(float *)at = (float)lse;
+}
+
 /* Loads channel e of the vector at `row`, which lies in the tensor t. */
 GPU_FN float load_channel(const ba_view &t, const char *row, int e) {
     return load_float(row + e * t.stride[3], t.dtype);

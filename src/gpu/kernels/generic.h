@@ -47,6 +47,17 @@ struct warp_accumulator {
     }
 };
 
+/* Whether x is finite in all lanes of the warp. */
+GPU_FN bool all_finite(float x) { return reduce_warp_sum(x * 0) == 0; }
+
+/* For a whole warp. The row of an absent tensor is finite. */
+GPU_FN bool is_finite_row(const ba_view &t, const char *row, int channels) {
+    float flag = 0;
+    for (int e = lane_index(); t.dtype && e < channels; e += LANES)
+        flag = fmaf(load_channel(t, row, e), 0, flag);
+    return all_finite(flag);
+}
+
 /* One row against one key. Their addresses are NULL if the key is not visible. */
 struct query_key_pair {
     scaled_row k, v;

@@ -13,7 +13,7 @@ struct pair_gradients {
 
 GPU_FN pair_gradients differentiate(const kernel_params &params, const ba_sequence &seq, query q,
                                     int64_t key, const query_key_pair &pair, const row_stats &row) {
-    if (!pair.k.at || row.shift == -INFINITY) return {0, 0};
+    if (!pair.k.at || pair.score == -INFINITY || row.shift == -INFINITY) return {0, 0};
     const ba_view &d_out = params.g.d_out;
     const float weight = recompute_weight(params, pair.score, row),
                 factor = dropout_factor(params, seq, q, key);
@@ -23,13 +23,8 @@ GPU_FN pair_gradients differentiate(const kernel_params &params, const ba_sequen
     return {d_out.dtype ? weight * factor : 0, score_gradient(weight, d_weight, factor, row)};
 }
 
-/* A warp takes one row, with a key in each lane. It also stores the row statistics. */
-static GPU_KERNEL(THREADS) void attention_backward_dq_generic(GPU_ARGUMENT(kernel_params) params) {
-    const ba_problem &p = params.p;
-    warp_accumulator &acc_dq = ((warp_accumulator *)shared_memory())[warp_index()];
-    ba_sequence seq;
-    query q;
-    if (!find_row(params, seq, q)) return;
+/* For a whole warp. */
+GPU_FN row_stats store_row_stats(const kernel_params &params, const ba_sequence &seq, query q) {
     warp_softmax recomputed;
     if (needs_recomputing(params, seq, q))
         for_each_key_block(params, seq, q, [&](int64_t, const query_key_pair &pair) {
@@ -39,14 +34,30 @@ static GPU_KERNEL(THREADS) void attention_backward_dq_generic(GPU_ARGUMENT(kerne
         params, seq, q, reduce_warp_sum(output_dot(params, seq, q, lane_index(), LANES)),
         recomputed.row_max, recomputed.row_sum);
     if (!lane_index()) stats_at(params, seq, q) = row;
-    if (!params.g.d_q.dtype) return;
+    return row;
+}
+
+/* A warp takes one row, with a key in each lane. It also stores the row statistics. */
+static GPU_KERNEL(THREADS) void attention_backward_dq_generic(GPU_ARGUMENT(kernel_params) params) {
+    const ba_problem &p = params.p;
+    const ba_view &d_q = params.g.d_q;
+    warp_accumulator &acc_dq = ((warp_accumulator *)shared_memory())[warp_index()];
+    ba_sequence seq;
+    query q;
+    if (!find_row(params, seq, q)) return;
+    const row_stats row =
+        params.redoes ? stats_at(params, seq, q) : store_row_stats(params, seq, q);
+    if (!d_q.dtype) return;
+    if (params.redoes && ((row.shift != -INFINITY && !isfinite(row.delta)) ||
+                          is_finite_row(d_q, query_row(d_q, seq, q), p.dim)))
+        return;
 
     acc_dq.clear(p.dim);
     for_each_key_block(params, seq, q, [&](int64_t key, const query_key_pair &pair) {
         const float d_score = differentiate(params, seq, q, key, pair, row).d_score;
         acc_dq.add(p.k, pair.k.at, d_score == 0 ? 0 : d_score * pair.cap_derivative, p.dim);
     });
-    acc_dq.store(params.g.d_q, query_row(params.g.d_q, seq, q), p.dim, (float)p.scale);
+    acc_dq.store(d_q, query_row(d_q, seq, q), p.dim, (float)p.scale);
 }
 
 /* A warp takes one key, with a row in each lane. */
@@ -60,6 +71,11 @@ static GPU_KERNEL(THREADS) void attention_backward_dkdv_generic(GPU_ARGUMENT(ker
     const int64_t n = where.tile * WARPS + warp_index(), slot = n / p.kv_heads,
                   head = n % p.kv_heads;
     if (slot >= seq.kv_size) return;
+    const cache_index to = {seq.index, seq.kv_first + slot};
+    char *d_k = kv_address(params.g.d_k, to, head), *d_v = kv_address(params.g.d_v, to, head);
+    if (params.redoes && is_finite_row(params.g.d_k, d_k, p.dim) &&
+        is_finite_row(params.g.d_v, d_v, p.v_dim))
+        return;
     const int64_t key = seq.kv_origin + slot;
     const int part = key < seq.kv_start + p.band.sink_tokens ? BA_SINK_PART : BA_MAIN_PART;
     const ba_range tokens = queries_seeing(p, seq, part, {key, key + 1});
@@ -74,15 +90,13 @@ static GPU_KERNEL(THREADS) void attention_backward_dkdv_generic(GPU_ARGUMENT(ker
         const pair_gradients d =
             pair.k.at ? differentiate(params, seq, q, key, pair, stats_at(params, seq, q))
                       : pair_gradients{};
+        if (params.redoes && !all_finite(d.d_score)) return; /* a row that sees the key spoils it */
         acc_dk.add(p.q, query_row(p.q, seq, q),
                    d.d_score == 0 ? 0 : d.d_score * pair.cap_derivative, p.dim);
         acc_dv.add(params.g.d_out, query_row(params.g.d_out, seq, q), d.weight, p.v_dim);
     }
-    const cache_index to = {seq.index, seq.kv_first + slot};
-    if (params.g.d_k.dtype)
-        acc_dk.store(params.g.d_k, kv_address(params.g.d_k, to, head), p.dim, (float)p.scale);
-    if (params.g.d_v.dtype)
-        acc_dv.store(params.g.d_v, kv_address(params.g.d_v, to, head), p.v_dim, 1);
+    if (params.g.d_k.dtype) acc_dk.store(params.g.d_k, d_k, p.dim, (float)p.scale);
+    if (params.g.d_v.dtype) acc_dv.store(params.g.d_v, d_v, p.v_dim, 1);
 }
 
 /* A thread takes one element of the mask's gradient, and sums dS in a fixed order over the axes
@@ -106,7 +120,8 @@ static GPU_KERNEL(THREADS) void attention_backward_dmask(GPU_ARGUMENT(kernel_par
     for (int64_t b = axes[0].lo; b < axes[0].hi; b++) {
         const ba_sequence seq = clamped_sequence(p, b);
         const ba_range own = {seq.kv_origin + axes[3].lo, seq.kv_origin + axes[3].hi};
-        for (query q = {axes[2].lo, 0}; q.i < axes[2].hi; q.i++) {
+        const ba_range tokens = ba_intersect(axes[2], {seq.q_first, seq.q_first + seq.q_len});
+        for (query q = {tokens.lo - seq.q_first, 0}; q.i < tokens.hi - seq.q_first; q.i++) {
             for (int part = first_part(p); part < BA_PARTS; part++) {
                 const ba_range keys = ba_intersect(own, visible_keys(p, seq, part, q.i));
                 for (int64_t key = keys.lo; key < keys.hi; key++)

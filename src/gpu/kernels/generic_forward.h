@@ -13,6 +13,9 @@ static GPU_KERNEL(THREADS) void attention_forward_generic(GPU_ARGUMENT(kernel_pa
     query q;
     if (!find_row(params, seq, q)) return;
     if (params.leaves_decode && is_decode(p, seq.q_len) && q.i < seq.q_len) return;
+    if (params.redoes &&
+        (isnan(lse_of(p.lse, seq, q)) || is_finite_row(p.out, query_row(p.out, seq, q), p.v_dim)))
+        return;
     warp_softmax softmax;
     acc_o.clear(p.v_dim);
     for_each_key_block(params, seq, q, [&](int64_t key, const query_key_pair &pair) {

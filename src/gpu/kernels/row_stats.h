@@ -23,7 +23,7 @@ GPU_FN bool sees_a_key(const kernel_params &params, const ba_sequence &seq, quer
 /* Whether the row's maximum and sum must be recomputed from the keys, because its f32 LSE is too
  * large to give accurate weights. A merged LSE covers other keys too, so it is used as it is. */
 GPU_FN bool needs_recomputing(const kernel_params &params, const ba_sequence &seq, query q) {
-    return !params.g.merged && !ba_trusts_lse(*lse_at(params.p.lse, seq, q)) &&
+    return !params.g.merged && !ba_trusts_lse(lse_of(params.p.lse, seq, q)) &&
            sees_a_key(params, seq, q);
 }
 
@@ -38,14 +38,14 @@ GPU_FN float output_dot(const kernel_params &params, const ba_sequence &seq, que
 /* `dot` is dO . O. `row_max` and `row_sum` are used only if the row needs recomputing. */
 GPU_FN row_stats compute_row_stats(const kernel_params &params, const ba_sequence &seq, query q,
                                    float dot, float row_max, float row_sum) {
-    const double sink = ba_sink_logit(&params.p.sinks, q.head), lse = *lse_at(params.p.lse, seq, q);
+    const double sink = ba_sink_logit(&params.p.sinks, q.head), lse = lse_of(params.p.lse, seq, q);
     const bool sees = sees_a_key(params, seq, q), merged = params.g.merged && q.i < seq.q_len;
     ba_row_weights w = merged || (sees && ba_trusts_lse(lse))
                            ? ba_weights_of_lse(&params.scoring, lse, sink)
                            : ba_weights_of_sum(&params.scoring, row_max, sees ? row_sum : 0, sink);
     if (!sees) w = ba_no_weights(w.sink_share);
-    const float *d_lse = lse_at(params.g.d_lse, seq, q);
-    const float delta = (merged || w.shift != -INFINITY ? dot : 0) - (d_lse ? *d_lse : 0);
+    const float delta =
+        (merged || w.shift != -INFINITY ? dot : 0) - (float)lse_of(params.g.d_lse, seq, q);
     return {w.max, w.shift, delta, w.sink_share == 0 ? 0 : (float)(-w.sink_share * delta)};
 }
 

@@ -17,7 +17,7 @@ GPU_FN score_mod score_mod_of(const kernel_params &params, const ba_sequence &se
                               int64_t first_key) {
     const ba_problem &p = params.p;
     score_mod mod = {nullptr, 0, (float)(seq.q_offset + q.i - first_key)};
-    if (p.mask.dtype) mod.mask = ba_at(&p.mask, seq.index, q.head, q.i, first_key - seq.kv_origin);
+    if (p.mask.dtype) mod.mask = ba_mask_at(&p.mask, &seq, q.i, q.head, first_key);
     if (p.slopes.dtype)
         mod.slope = (float)ba_real_at(&p.slopes, seq.index, q.head) * params.scoring.bias_scale;
     return mod;
@@ -110,9 +110,14 @@ GPU_FN float dropout_factor(const kernel_params &params, const ba_sequence &seq,
 /* Returns 1 / the softmax denominator, which includes the sink logit, and may write the LSE. */
 GPU_FN float finalize_row(const kernel_params &params, const ba_sequence &seq, query q,
                           float row_max, float row_sum, bool writes_lse) {
-    return 1 / ba_finalize_row(&params.scoring, row_max, row_sum,
-                               ba_sink_logit(&params.p.sinks, q.head),
-                               writes_lse ? lse_at(params.p.lse, seq, q) : nullptr);
+    const ba_view &to = params.p.lse;
+    const bool writes = writes_lse && to.dtype;
+    double lse;
+    const float denominator =
+        ba_finalize_row(&params.scoring, row_max, row_sum, ba_sink_logit(&params.p.sinks, q.head),
+                        writes ? &lse : nullptr);
+    if (writes) store_lse(lse_at(to, seq, q), to.dtype, lse);
+    return 1 / denominator;
 }
 
 } // namespace ba

@@ -97,8 +97,13 @@ GPU_FN char *query_row(const ba_view &t, const ba_sequence &seq, query q) {
     return ba_at(&t, seq.index, seq.q_first + q.i, q.head, 0);
 }
 
-GPU_FN float *lse_at(const ba_view &t, const ba_sequence &seq, query q) {
-    return t.dtype ? (float *)ba_at(&t, seq.index, q.head, seq.q_first + q.i, 0) : nullptr;
+GPU_FN char *lse_at(const ba_view &t, const ba_sequence &seq, query q) {
+    return ba_at(&t, seq.index, q.head, seq.q_first + q.i, 0);
+}
+
+/* The row's LSE or its gradient. A tensor that is absent gives 0. */
+GPU_FN double lse_of(const ba_view &t, const ba_sequence &seq, query q) {
+    return t.dtype ? load_lse(lse_at(t, seq, q), t.dtype) : 0;
 }
 
 /* The keys that query i sees in one part of the band. A padding query sees none. */
@@ -108,8 +113,8 @@ GPU_FN ba_range visible_keys(const ba_problem &p, const ba_sequence &seq, int pa
 
 /* Whether the dense mask, if there is one, lets the row see the key at position j. */
 GPU_FN bool mask_allows(const ba_problem &p, const ba_sequence &seq, query q, int64_t j) {
-    return !p.mask.dtype || load_float(ba_at(&p.mask, seq.index, q.head, q.i, j - seq.kv_origin),
-                                       p.mask.dtype) != -INFINITY;
+    return !p.mask.dtype ||
+           load_float(ba_mask_at(&p.mask, &seq, q.i, q.head, j), p.mask.dtype) != -INFINITY;
 }
 
 GPU_FN bool contains(ba_range keys, int64_t j) { return j >= keys.lo && j < keys.hi; }

@@ -43,6 +43,32 @@ static void pack_key_blocks(call *packed, const call *c) {
     }
 }
 
+/* The mask with all four axes. Its last stays 1 if it broadcasts. */
+static bandattn_tensor whole_mask(const call *c) {
+    const int64_t *q = c->args.q.shape;
+    const bandattn_tensor *mask = &c->args.mask;
+    bandattn_tensor whole = {mask->data, mask->dtype, 4, {q[0], q[2], q[1], 1}, {0}};
+    for (int axis = 0; axis < mask->rank; axis++) {
+        if (mask->shape[axis] == 1) continue;
+        whole.shape[4 - mask->rank + axis] = mask->shape[axis];
+        whole.stride[4 - mask->rank + axis] = mask->stride[axis];
+    }
+    return whole;
+}
+
+/* The rows of padding tokens are never read. */
+static void pack_mask(call *packed, const call *c) {
+    bandattn_tensor whole = whole_mask(c);
+    if (!whole.stride[1]) whole.shape[1] = 1;
+    bandattn_args *a = &packed->args;
+    a->mask = TENSOR(whole.dtype, generate_layout(), whole.shape[1], a->q.shape[0], whole.shape[3]);
+    for (int64_t b = 0; b < whole.shape[0]; b++) {
+        const int64_t count = per_seq_value(&packed->band.q_len, b, 0);
+        copy_tokens(slice(a->mask, 1, (int64_t)get(&a->cu_seqlens_q, b), count),
+                    slice(slice(whole, 0, b, 1), 2, 0, count));
+    }
+}
+
 call with_packed_queries(const call *c) {
     const int64_t batch = c->args.q.shape[0], sq = c->args.q.shape[1], heads = c->args.q.shape[2];
     call packed = *c;
@@ -70,6 +96,7 @@ call with_packed_queries(const call *c) {
                         slice(slice(c->band.key_range, 0, b, 1), 1, 0, count));
     }
     if (c->args.key_blocks.dtype) pack_key_blocks(&packed, c);
+    if (c->args.mask.dtype) pack_mask(&packed, c);
     return packed;
 }
 
@@ -159,8 +186,7 @@ call generate_form(const call *dense) {
         break;
     default: break;
     }
-    const bool packs = !dense->args.mask.dtype && dense->args.block_size[0] <= 1;
-    return packs && ONE_IN(2) ? with_packed_queries(&c) : c;
+    return dense->args.block_size[0] <= 1 && ONE_IN(2) ? with_packed_queries(&c) : c;
 }
 
 bool same_rows(const call *dense, const call *other) {

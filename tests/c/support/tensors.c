@@ -7,6 +7,9 @@
 
 enum { POISON = 0xff };
 
+/* Room for offsets past 32 bits. A GPU may be shared, and may back all that is asked of it. */
+#define MOST_ON_GPU ((size_t)6 << 30)
+
 typedef struct mapping {
     char *pages; /* after the first guard page */
     char *start; /* the same, unless a GPU needs other memory */
@@ -19,6 +22,10 @@ static int mapping_count;
 void *new_sparse(size_t bytes) {
     const size_t page = page_size();
     bytes = (bytes + page - 1) / page * page;
+    size_t total = bytes;
+    for (int n = 0; test_on_gpu && n < mapping_count; n++)
+        total += mappings[n].bytes;
+    CHECK(!test_on_gpu || total <= MOST_ON_GPU, "a test takes %zu MiB of the GPU", total >> 20);
     char *all = reserve_pages(bytes + 2 * page);
     if (!all || mapping_count == COUNT(mappings) || (bytes && !allow_access(all + page, bytes)))
         abort();

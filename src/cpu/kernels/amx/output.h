@@ -22,26 +22,28 @@ INLINE vec divide(vec x, divisor by) {
     return vec_fma(vec_fma(estimate, by.negated, x), by.reciprocal, estimate);
 }
 
-/* Rounding to bf16 first halves the transposition. */
-INLINE void store_pairs(const ba_rows *out, int row, int e, const float *acc, divisor sum) {
-    vec words[VEC];
+/* Rounding to bf16 first halves the transposition. Returns the flags of flag_non_finite. */
+INLINE vec store_pairs(const ba_rows *out, int row, int e, const float *acc, divisor sum) {
+    vec words[VEC], flags = vec_splat(0);
     UNROLL
-    for (int i = 0; i < VEC; i++, acc += PAIR)
-        words[i] = interleave_lines(divide(vec_load(acc), sum), divide(vec_load(acc + VEC), sum));
+    for (int i = 0; i < VEC; i++, acc += PAIR) {
+        const vec even = vec_load(acc), odd = vec_load(acc + VEC);
+        flags = flag_non_finite(vec_add(even, odd), flags);
+        words[i] = interleave_lines(divide(even, sum), divide(odd, sum));
+    }
     vec_transpose(words);
     UNROLL
     for (int i = 0; i < VEC; i++)
         if (out->at[row + i]) vec_store(row_at(out, row + i, e), words[i]);
+    return flags;
 }
 
-static void with_isa(store_output)(const ba_tile *tile, const ba_state *state,
+static bool with_isa(store_output)(const ba_tile *tile, const ba_state *state,
                                    const ba_rows *given) {
     const ba_rows out = *given;
     const int rows = tile->rows, v_dim = tile->v_dim;
-    if (dense_type(&out) != BANDATTN_BF16) {
-        with_isa(store_strips)(tile, state, given);
-        return;
-    }
+    if (dense_type(&out) != BANDATTN_BF16) return with_isa(store_strips)(tile, state, given);
+    vec flags = vec_splat(0);
     for (int row = 0; row < rows; row += VEC) {
         const column c = {row, 0, VEC};
         const float *acc = state->acc + column_offset(c, v_dim);
@@ -49,10 +51,11 @@ static void with_isa(store_output)(const ba_tile *tile, const ba_state *state,
         const divisor by = divisor_of(sum);
         int e = 0;
         for (; e + PAIR <= v_dim; e += PAIR)
-            store_pairs(&out, row, e, acc + e * c.width, by);
+            flags = vec_add(flags, store_pairs(&out, row, e, acc + e * c.width, by));
         for (; e < v_dim; e += VEC)
-            store_square(&out, c, e, v_dim - e, acc, sum);
+            flags = vec_add(flags, store_square(&out, c, e, v_dim - e, acc, sum));
     }
+    return none_flagged(flags);
 }
 
 #endif
