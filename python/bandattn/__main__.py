@@ -113,8 +113,10 @@ def _run_preloaded(words: list[str]) -> int:
         return _usage_error(f"run needs Linux's LD_PRELOAD, and this system is {sys.platform}")
     if not _GGML_PLUG_IN.exists():
         return _usage_error(f"{_GGML_PLUG_IN} is missing: install bandattn again")
-    runner = [sys.executable, "-I", "-S", str(Path(__file__).with_name("_run.py"))]
-    return os.execv(sys.executable, [*runner, str(_GGML_PLUG_IN), *command])
+    from . import _run  # it imports what only Unix has
+
+    runner = [sys.executable, "-I", "-S", _run.__file__, str(_GGML_PLUG_IN)]
+    return os.execve(sys.executable, [*runner, *command], _run.callers_environment())
 
 
 def main(arguments: list[str] | None = None) -> int:

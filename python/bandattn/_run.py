@@ -16,6 +16,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
+from typing import Any
 
 # As a shell has them.
 _USAGE, _CANNOT_EXECUTE, _NOT_FOUND = 2, 126, 127
@@ -68,18 +69,30 @@ for number in sys.stdin:
         return False
 
 
+def callers_environment() -> dict[bytes, bytes]:
+    """What this process was started with. os.environ is not that: Python adds LC_CTYPE to it."""
+    entries = Path("/proc/self/environ").read_bytes().split(b"\0")
+    pairs = (entry.partition(b"=") for entry in reversed(entries))  # getenv finds the first of two
+    return dict(reversed({name: value for name, equals, value in pairs if name and equals}.items()))
+
+
 def _fail(status: int, message: str) -> int:
     print(f"bandattn: {message}", file=sys.stderr)
     return status
 
 
 def _start(
-    command: list[str], environment: dict[str, str], mask: set[int | signal.Signals]
+    command: list[str],
+    environment: dict[bytes, bytes],
+    mask: set[int | signal.Signals],
+    on_child: Any,
 ) -> subprocess.Popen[bytes]:
+    """`mask` and `on_child` are the caller's blocked signals, and its action for SIGCHLD."""
     prctl = ctypes.CDLL(None).prctl
 
     def prepare() -> None:
         prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))  # which we cannot forward
+        signal.signal(signal.SIGCHLD, on_child)
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -110,17 +123,18 @@ def _run(library: Path, command: list[str], folder: Path) -> int:
             f"and {folder} have one: set TMPDIR to a folder that has none",
         )
     tally.touch()
-    environment = os.environ | {
-        "LD_PRELOAD": ":".join(filter(None, [os.environ.get("LD_PRELOAD"), str(preload)])),
-        "BANDATTN_GGML_TALLY": str(tally),
-    }
+    environment = callers_environment()
+    environment[b"LD_PRELOAD"] = b":".join(
+        filter(None, [environment.get(b"LD_PRELOAD"), bytes(preload)])
+    )
+    environment[b"BANDATTN_GGML_TALLY"] = bytes(tally)
     report = ctypes.CDLL(str(preload)).bandattn_ggml_report
 
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, the exit status is lost
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignoring it loses the exit status
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
     with _Bystander() as bystander:
         try:
-            child = _start(command, environment, mask)
+            child = _start(command, environment, mask, on_child)
         except FileNotFoundError:
             return _fail(_NOT_FOUND, f"command not found: {command[0]}")
         except OSError as error:

@@ -119,6 +119,23 @@ def test_the_command_inherits_signal_settings_and_open_files():
     assert wrapped.stdout == direct.stdout
 
 
+@pytest.mark.parametrize("given", [{}, {"LC_CTYPE": "C"}, {"B": "\udcff=", "A.b": "", "LANG": "C"}])
+def test_the_command_gets_its_callers_environment(given):
+    found = subprocess.check_output([*RUN, "--", shutil.which("env"), "-0"], env=given)
+    entries = [os.fsdecode(entry).split("=", 1) for entry in found.split(b"\0")[:-1]]
+    assert entries[:-2] == [list(item) for item in given.items()]
+    assert [name for name, _ in entries[-2:]] == ["LD_PRELOAD", "BANDATTN_GGML_TALLY"]
+
+
+@pytest.mark.parametrize("name", ["SIGCHLD", "SIGINT", "SIGTERM"])
+def test_the_command_inherits_an_ignored_signal(name):
+    def ignore():
+        signal.signal(signal.Signals[name], signal.SIG_IGN)
+
+    show = ["grep", "SigIgn", "/proc/self/status"]
+    assert run(*show, preexec_fn=ignore).stdout == run(*show, runner=[], preexec_fn=ignore).stdout
+
+
 def test_an_existing_preload_is_kept():
     result = run("printenv", "LD_PRELOAD", environment={"LD_PRELOAD": "libm.so.6"})
     assert result.stdout.startswith("libm.so.6:")
