@@ -166,3 +166,36 @@ def test_watch_in_other_conventions(tmp_path):
             use(watched)
         assert watched.checked == 1
         assert [explain(dump).kinds for _, dump in watched.faults] == [[kind]] * bool(kind)
+
+
+def test_watch_leaves_the_models_cache_alone(tmp_path):
+    def kernel(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens):
+        new = k, v, rotary_cos, -rotary_sin, cache_seqlens  # it rotates the other way
+        return flash_attn.flash_attn_with_kvcache(q, k_cache, v_cache, *new)
+
+    q, k, v = torch.randn(3, 1, 1, 2, 16)
+    angles, caches = torch.randn(9, 8), torch.randn(2, 1, 9, 2, 16)
+    watched, unwatched = watch(kernel, "flash-attn", folder=tmp_path), caches.clone()
+    wanted = kernel(q, *unwatched, k, v, angles.cos(), angles.sin(), 5)
+    with pytest.warns(WrongAttentionWarning):
+        assert torch.equal(watched(q, *caches, k, v, angles.cos(), angles.sin(), 5), wanted)
+    assert torch.equal(caches, unwatched)
+
+
+def test_watch_draws_no_random_number(tmp_path):
+    qkv, results = torch.randn(3, 1, 4, 2, 16), []
+    for function in (watch(flash_attn.flash_attn_func, "flash-attn"), flash_attn.flash_attn_func):
+        torch.manual_seed(0)
+        results.append(torch.stack([function(*qkv, dropout_p=0.5) for _ in range(2)]))
+    assert torch.equal(*results)
+
+
+def test_a_check_that_fails_does_not_end_the_program(tmp_path):
+    qkv, not_a_folder = torch.randn(3, 1, 4, 2, 16), tmp_path / "file"
+    not_a_folder.touch()
+    watched = watch(lambda q, k, v, tuning: q, "flash-attn", every=1)
+    with pytest.warns(UserWarning, match="could not finish its check.*tuning") as caught:
+        results = [watched(*qkv, tuning=1) for _ in range(2)]
+    assert (len(caught), watched.checked, torch.equal(results[1], qkv[0])) == (1, 0, True)
+    with pytest.warns(WrongAttentionWarning, match="could not be saved"):
+        watch(lambda q, k, v: q, "flash-attn", folder=not_a_folder)(*qkv)

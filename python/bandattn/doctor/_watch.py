@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -51,8 +51,8 @@ class _CaptureCall(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _on_host(x: Any) -> Any:
-    return x.detach().cpu() if isinstance(x, Tensor) else x
+def _on_host(x: Any, copy: bool = False) -> Any:
+    return x.detach().to("cpu", copy=copy) if isinstance(x, Tensor) else x
 
 
 def _bucket(argument: Any) -> object:
@@ -85,7 +85,9 @@ class Watched:
             every,
             folder,
         )
+        self._writes_cache = style == "kvcache"
         self._buckets_checked: set[object] = set()
+        self._reasons_not_checked: set[str] = set()
         self.calls = self.checked = 0
         self.faults: list[tuple[Explanation, Path]] = []
 
@@ -97,25 +99,44 @@ class Watched:
         bucket = tuple(map(_bucket, given))
         if self.calls % self._every == 0 or bucket not in self._buckets_checked:
             self._buckets_checked.add(bucket)
-            self._check(arguments, keywords, result[0] if isinstance(result, tuple) else result)
+            if problem := self._problem_with(arguments, keywords, result):
+                warnings.warn(problem, stacklevel=2)
         self.calls += 1
         return result
 
-    @torch.no_grad()
-    def _check(self, arguments: Any, keywords: dict[str, Any], result: Tensor) -> None:
+    def _problem_with(
+        self, arguments: Any, keywords: dict[str, Any], result: Any
+    ) -> Warning | None:
+        """The model's call has succeeded, so no failure of the check may end the program. And the
+        check takes nothing from the generator that the model's dropout draws on."""
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                return self._check(
+                    arguments, keywords, result[0] if isinstance(result, tuple) else result
+                )
+        except Exception as error:
+            if (reason := f"{type(error).__name__}: {error}") in self._reasons_not_checked:
+                return None
+            self._reasons_not_checked.add(reason)
+            return UserWarning(f"watch could not finish its check of call {self.calls}. {reason}")
+
+    def _check(self, arguments: Any, keywords: dict[str, Any], result: Tensor) -> Warning | None:
+        on_host = partial(_on_host, copy=self._writes_cache)  # the replay appends to a copy
         try:
             with _CaptureCall():  # type: ignore[no-untyped-call]
                 self._front_end(
-                    *map(_on_host, arguments), **{name: _on_host(x) for name, x in keywords.items()}
+                    *map(on_host, arguments), **{name: on_host(x) for name, x in keywords.items()}
                 )
-            return  # a float64 call, which the front end ran on the reference
+            return None  # a float64 call, which the front end ran on the reference
         except _Captured as stop:
             options = canonical_options(stop.args[0])
         q, k, v = (options.pop(name) for name in "qkv")
         if 1 in (k.itemsize, v.itemsize):
             raise TypeError(f"k is {k.dtype} and v is {v.dtype}: watch takes only floats")
+        if "q_len" in options and not torch.as_tensor(options["q_len"]).any():
+            raise ValueError("it is not one call of attention, or has no queries")
         if options.get("dropout"):
-            return  # the kernel's dropout mask cannot be reproduced
+            return None  # the kernel's dropout mask cannot be reproduced
         options = {
             name: x
             for name, x in options.items()
@@ -132,11 +153,14 @@ class Watched:
         if found.verdict == "rounding" or any(
             found.kinds == known.kinds for known, _ in self.faults
         ):
-            return
+            return None
         path = self._folder / f"call-{self.calls}-{uuid4().hex[:8]}.safetensors"
-        save(path, [q, k, v, out], options)
         self.faults.append((found, path))
-        warnings.warn(f"{found} The call is in {path}.", WrongAttentionWarning, stacklevel=4)
+        try:
+            save(path, [q, k, v, out], options)
+        except OSError as error:
+            return WrongAttentionWarning(f"{found} The call could not be saved: {error}")
+        return WrongAttentionWarning(f"{found} The call is in {path}.")
 
 
 def watch(
