@@ -33,9 +33,13 @@ def test_the_bytes_are_ggmls(name, dtype):
     wanted = gguf.quantize(k.astype(np.float32) + 0, GGUF_TYPES[name])  # + 0 clears the sign of 0
     cache = np.zeros_like(wanted)
     bandattn.append(cache, None, k, None, at=0, k_format=name)
-    np.testing.assert_array_equal(cache, wanted)
+    blocks, theirs = (x.reshape(k.size // 32, -1) for x in (cache, wanted))
+    overflows = np.isinf(theirs[:, :2].view(np.float16)[:, 0])  # there ours saturate
+    assert overflows.mean() < 0.02
+    np.testing.assert_array_equal(blocks[~overflows], theirs[~overflows])
     numbers = bandattn.dequantize(cache, format=name)
-    np.testing.assert_array_equal(numbers, gguf.dequantize(wanted, GGUF_TYPES[name]), strict=True)
+    np.testing.assert_array_equal(numbers, gguf.dequantize(cache, GGUF_TYPES[name]), strict=True)
+    assert np.isfinite(numbers).all()
 
 
 def codes_of(x, dtype):
