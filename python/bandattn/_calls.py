@@ -41,10 +41,23 @@ def output_shape(q: Any, v: Any, v_format: object) -> tuple[int, ...]:
     return tuple(q.shape)[:-1] + channels("v_format", v, v_format)
 
 
-def forward(name: str, arguments: dict[str, Any]) -> Any:
-    """Runs "attention", "reference" or "check". It modifies `arguments`, those of `attention`, of
-    which q, k and v must be arrays."""
+def attend(converted: dict[str, Any]) -> None:
+    """The extension's `attention`, counted."""
     global _call_count
+    _core.attention(converted)
+    _call_count += 1
+
+
+def with_precise_lse(arguments: dict[str, Any], counts: bool = True) -> tuple[Any, Any]:
+    """Attention's output and a float64 LSE, for a caller that subtracts LSEs from each other."""
+    q = arguments["q"]
+    lse = empty(q, lse_shape(q), "float64")
+    return forward("attention", arguments | {"lse": lse}, counts), lse
+
+
+def forward(name: str, arguments: dict[str, Any], counts: bool = True) -> Any:
+    """Runs "attention", "reference" or "check". It modifies `arguments`, those of `attention`, of
+    which q, k and v must be arrays. `counts` says whether `call_count` includes it."""
     q, given = arguments["q"], arguments.get("out")
     if given is not None:
         require_arrays(arguments, "out")
@@ -58,8 +71,8 @@ def forward(name: str, arguments: dict[str, Any]) -> Any:
         converted["out"] = prepare_array("out", out) if type(out) is np.ndarray else out
     if return_lse:
         converted["lse"] = empty(q, lse_shape(q), dtype or "float32")
-    getattr(_core, name)(with_device(name, converted, q))
-    _call_count += name == "attention"
+    function = attend if counts and name == "attention" else getattr(_core, name)
+    function(with_device(name, converted, q))
     if given is not None:
         mark_written(given)
     return (out, converted["lse"]) if return_lse else out
@@ -90,9 +103,11 @@ def backward(
     return {of: x.to(dtype or arguments[of].dtype) for of, x in gradients.items()}
 
 
-def merge(outs: Sequence[Any], lses: Sequence[Any], sinks: object) -> tuple[Any, Any]:
+def merge(
+    outs: Sequence[Any], lses: Sequence[Any], sinks: object, lse_type: str = "float32"
+) -> tuple[Any, Any]:
     first = outs[0]
-    out, lse = empty(first, first.shape), empty(first, lse_shape(first), "float32")
+    out, lse = empty(first, first.shape), empty(first, lse_shape(first), lse_type)
     parts = tuple(
         prepare_array(f"{name}[{n}]", array)
         for name, arrays in (("outs", outs), ("lses", lses))

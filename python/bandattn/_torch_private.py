@@ -23,12 +23,30 @@ no_subclass_overrides: Callable[[], Any] = required("torch._C:DisableTorchFuncti
 destroy_library: Callable[[torch.library.Library], None] = required(
     "torch.library:Library._destroy"
 )
+sdpa_math: Callable[..., tuple[torch.Tensor, torch.Tensor]] = required(
+    "torch:_scaled_dot_product_attention_math"
+)
+_transforms: Callable[[], list[Any] | None] = required("torch._C._functorch:get_interpreter_stack")
+_GRADIENT_TRANSFORM = required("torch._C._functorch:TransformType.Grad")
+_saved_tensor_hooks: Callable[[bool], object] = required(
+    "torch._C._autograd:_top_saved_tensors_default_hooks"
+)
 required("torch.autograd.forward_ad:_current_level")
 
 
 def in_forward_mode() -> bool:
     """Whether a tensor may have a tangent. `torch.func.jvp` opens a dual level too."""
     return forward_ad._current_level >= 0
+
+
+def count_gradient_transforms() -> int:
+    """How many of `torch.func`'s `grad`, `vjp` and `jacrev` are open."""
+    return sum(transform.key() == _GRADIENT_TRANSFORM for transform in _transforms() or ())
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether something, such as a checkpoint, watches which tensors autograd saves."""
+    return _saved_tensor_hooks(True) is not None
 
 
 def is_intercepted() -> bool:

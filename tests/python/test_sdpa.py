@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as stock
 
-from bandattn.compat.sdpa import route, scaled_dot_product_attention
+from bandattn.compat.sdpa import scaled_dot_product_attention
 from torch_definition import assert_same_gradients, gradients
 
 SHAPES = {
@@ -83,45 +83,6 @@ def test_it_compiles():
     function = partial(scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(gradients(compiled, tensors), gradients(function, tensors))
-
-
-def test_routing_a_model_that_trains():
-    model = torch.nn.Transformer(16, 2, 1, 2, 16, dropout=0, batch_first=True)
-    tensors = {"src": torch.randn(2, 9, 16), "tgt": torch.randn(2, 5, 16)}
-    causal = model.generate_square_subsequent_mask(5)
-
-    def run(src, tgt):
-        return torch.utils.checkpoint.checkpoint(model, src, tgt, None, causal, use_reentrant=False)
-
-    wanted = gradients(run, tensors)
-    with route() as calls:
-        torch.testing.assert_close(gradients(run, tensors), wanted)
-    assert (calls.routed, calls.passed) == (2 * 5, 0)  # each layer, and again for the checkpoint
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_routing_inference(mode):
-    layer = torch.nn.TransformerEncoderLayer(16, 2, 16, batch_first=True).eval()
-    x = torch.randn(2, 9, 16)
-    with mode():
-        wanted = layer(x)
-        with route() as calls:
-            torch.testing.assert_close(layer(x), wanted)
-    assert calls.routed == 1
-
-
-def test_routing_nests_passes_on_and_ends():
-    x = torch.randn(1, 2, 5, 8)
-    with pytest.raises(KeyError), route() as outer:  # noqa: PT012
-        with route() as inner:
-            assert torch.equal(stock(x, x, x), scaled_dot_product_attention(x, x, x))
-        stock(x, x, x)
-        wide = torch.ones(1, 1, 2, 1025, requires_grad=True)
-        stock(wide, wide, wide).sum().backward()
-        raise KeyError
-    stock(x, x, x)
-    assert (inner.routed, outer.routed, outer.passed) == (1, 2, 1)
-    assert torch.backends.mha.get_fastpath_enabled()
 
 
 LAYOUTS = {

@@ -1,8 +1,11 @@
 """The definition in plain torch operations, so that autograd gives its gradients."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 
+import bandattn
 from definition import visible
 
 
@@ -88,3 +91,14 @@ def assert_same_gradients(function, definition, tensors, atol=1e-5):
     torch.testing.assert_close(
         gradients(function, tensors), wanted, atol=atol, rtol=1e-5, check_dtype=False
     )
+
+
+@contextmanager
+def routing(routed, passed):
+    """A route that must end with these counts, and with as many calls of the kernels."""
+    from bandattn.compat.sdpa import route
+
+    before = bandattn.call_count()
+    with route() as calls:
+        yield
+    assert (calls.routed, calls.passed, bandattn.call_count() - before) == (routed, passed, routed)

@@ -107,18 +107,17 @@ _library.impl("attention", partial(_autocast, "cuda"), "AutocastCUDA")
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _via_autograd_function(name: str, composite: _autograd.Composite | None, *values: Any) -> Any:
+def _via_autograd_function(name: str, *values: Any) -> Any:
     device = values[0].device.type
     if name == "attention" and not values[0].is_meta and torch.is_autocast_enabled(device):
         values = tuple(_cast(device, values))  # so that the backward pass gets the same operands
-    return _autograd.Attention.apply(name, composite, *values)
+    return _autograd.Attention.apply(name, *values)
 
 
 def call(
     name: str,
     arguments: dict[str, Any],
     raise_in_backward: bool = False,
-    composite: _autograd.Composite | None = None,
 ) -> Any:
     """Takes the arguments of `attention`. With `raise_in_backward`, a call on a paged cache runs
     even if it requires a gradient, and only its backward pass is refused."""
@@ -141,8 +140,8 @@ def call(
         if given.shape != shape:
             raise ValueError(f"out has shape {tuple(given.shape)}: it must be {shape}")
         options["out_dtype"] = given.dtype
-    if composite or in_transform() or in_forward_mode():
-        out, lse = _via_autograd_function(name, composite, *(options.get(of) for of in NAMES))
+    if in_transform() or in_forward_mode():
+        out, lse = _via_autograd_function(name, *(options.get(of) for of in NAMES))
     else:
         out, lse = getattr(torch.ops.bandattn, name)(**options)
     if given is not None:

@@ -12,10 +12,10 @@ def refuse_forward_mode(ctx: Any, *grad_inputs: Any) -> NoReturn:
     raise NotImplementedError(FORWARD_MODE)
 
 
-def refuse_second_derivative(*_: Any) -> NoReturn:
+def refuse_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:
     raise NotImplementedError(
         "bandattn has no second derivative: attention_backward cannot be differentiated. "
-        "Under sdpa.route(), PyTorch computes it for calls without dropout"
+        "Under sdpa.route(), PyTorch computes it"
     )
 
 

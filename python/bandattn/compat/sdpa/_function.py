@@ -1,8 +1,6 @@
 """PyTorch's `scaled_dot_product_attention`."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -60,8 +58,7 @@ def _new_output(q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float, shap
     return torch.empty_like(q) if fused else q.new_empty(shape)
 
 
-def attend(
-    composite: Callable[..., Tensor] | None,
+def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -72,8 +69,7 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`composite` is the same call in PyTorch's own operations, for a second derivative. It takes
-    `is_causal`, `scale` and the tensors by name."""
+    """Takes (..., H, S, D) tensors. As in PyTorch, `is_causal` aligns top-left."""
     if query.is_nested or key.is_nested or value.is_nested:
         raise TypeError(
             "query, key or value is a nested tensor: use bandattn.attention's packed form"
@@ -103,36 +99,7 @@ def attend(
         target = _with_rank(advise_huge_pages(result), rank).flatten(0, -4).transpose(1, 2)
         run(name, options | {"out": target})
         return result
-    if composite and not dropout_p and not torch.compiler.is_compiling():
-        out: Tensor = run(name, options, composite=partial(composite, is_causal, scale))
-    else:
-        out = run(name, options)
-    out = out.transpose(1, 2).view(shape)
+    out: Tensor = run(name, options).transpose(1, 2).view(shape)
     if out.stride() == result.stride():
         return out
     return out.new_empty_strided(shape, result.stride()).copy_(out)
-
-
-def scaled_dot_product_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """Takes (..., H, S, D) tensors. As in PyTorch, `is_causal` aligns top-left."""
-    return attend(
-        None,
-        query,
-        key,
-        value,
-        attn_mask,
-        dropout_p,
-        is_causal,
-        scale=scale,
-        enable_gqa=enable_gqa,
-    )

@@ -1,89 +1,90 @@
-"""Routes a whole model's calls of PyTorch's function to ours."""
+"""Puts our kernels into PyTorch's dispatcher for as long as a route is open.
 
-from collections.abc import Iterator
+Each takes the place of one of PyTorch's own, under the same key, and can call that one. So the
+dispatcher's tables keep their shape, and a compiler traces what it traces without us.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ... import info
-from ..._arguments import MAX_HEAD_SIZE
-from ..._torch_private import destroy_library, in_forward_mode
-from ._function import attend
+from ..._torch_private import destroy_library
+from . import _derivatives, _fused, _multi_head, _unfused
+from ._counts import Calls, open_routes
 
+_FUSED = "_scaled_dot_product_flash_attention_for_cpu"
+_SDPA = "scaled_dot_product_attention"
+_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 
-def _torch_sdpa(*arguments: Any, **keywords: Any) -> Any:
-    return torch.ops.aten.scaled_dot_product_attention.default.decompose(*arguments, **keywords)
+# The operator, the key to register for, a key under which PyTorch's kernel is found, and ours. Ours
+# takes PyTorch's as its first argument.
+_KERNELS: list[tuple[str, str, str, Callable[..., Any]]] = [
+    (_FUSED, "CPU", "CPU", _fused.forward),
+    (f"{_FUSED}_backward", "CPU", "CPU", _fused.backward),
+    (f"{_FUSED}_backward", "Autograd", "AutogradCPU", _derivatives.fused_backward),
+    (_SDPA, "CompositeImplicitAutograd", "CPU", _unfused.sdpa),
+    (_SDPA, _TRANSFORMS, _TRANSFORMS, _derivatives.transformed_sdpa),
+    ("_native_multi_head_attention", "CPU", "CPU", _multi_head.dense),
+    ("_native_multi_head_attention", "NestedTensorCPU", "NestedTensorCPU", _multi_head.nested),
+]
 
-
-def _torch_sdpa_math(*arguments: Any, **keywords: Any) -> Any:
-    """Only PyTorch's math back end has forward-mode and second derivatives."""
-    with sdpa_kernel(SDPBackend.MATH):
-        return _torch_sdpa(*arguments, **keywords)
-
-
-def _composite(is_causal: bool, scale: float | None, tensors: dict[str, Tensor]) -> Any:
-    q, k, v = (tensors[name].transpose(1, 2) for name in "qkv")
-    out = _torch_sdpa_math(q, k, v, tensors["mask"], 0.0, is_causal, scale=scale, enable_gqa=True)
-    return out.transpose(1, 2)
-
-
-@dataclass
-class Calls:
-    routed: int = 0
-    """Calls that ran on bandattn."""
-    passed: int = 0
-    """Calls that were left to PyTorch: float64, a head size outside 1 to 1024, forward mode."""
+_lock = threading.Lock()
+_library: torch.library.Library | None = None
 
 
-_active_routes: list[Calls] = []
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # or it would trace these frames too
+def _dispatch(ours: Callable[..., Any], theirs: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    host = partial(theirs.call_boxed, keys)
+    return ours(host, *args, **kwargs) if open_routes else host(*args, **kwargs)
 
 
-def _is_supported(query: Tensor, value: Tensor) -> bool:
-    if query.is_nested or not (query.is_cpu or (query.is_cuda and info().gpu)):
-        return False
-    sizes = query.shape[-1:] + value.shape[-1:]
-    return query.dtype != torch.float64 and all(0 < size <= MAX_HEAD_SIZE for size in sizes)
+def _register() -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name, key, found_under, ours in _KERNELS:
+            kernel = partial(
+                _dispatch, ours, torch.library.get_kernel(f"aten::{name}", found_under)
+            )
+            library.impl(name, kernel, key, with_keyset=True, allow_override=True)
+    return library
 
 
-def _dispatch(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **keywords: Any) -> Any:
-    ours = _is_supported(query, value) and not in_forward_mode()
-    for calls in _active_routes:
-        calls.routed += ours
-        calls.passed += not ours
-    if ours:
-        return attend(_composite, query, key, value, *rest, **keywords)
-    fallback = _torch_sdpa_math if in_forward_mode() else _torch_sdpa
-    return fallback(query, key, value, *rest, **keywords)
+def install() -> Calls:
+    """Run PyTorch's attention on bandattn for the rest of this process. Returns the live counts."""
+    global _library
+    calls = Calls()
+    with _lock:
+        _library = _library or _register()
+        open_routes.append(calls)
+    return calls
+
+
+def _close(calls: Calls) -> None:
+    global _library
+    with _lock:
+        open_routes[:] = [other for other in open_routes if other is not calls]
+        # PyTorch frees a kernel even while another thread is in it. So beside other threads the
+        # kernels stay, and hand each call on.
+        if _library and not open_routes and threading.active_count() == 1:
+            destroy_library(_library)
+            _library = None
 
 
 @contextmanager
 def route() -> Iterator[Calls]:
-    """Run the process's calls of PyTorch's function on bandattn, and count them.
+    """Run PyTorch's attention on bandattn, in all threads, and count the calls.
 
-    It takes the function's place in the dispatcher, so it reaches calls however they were imported,
-    and those that activation checkpointing repeats.
+    The program computes what it computes unrouted, up to rounding. Routes may nest and overlap, and
+    a backward pass may run inside or outside one.
     """
-    library = torch.library.Library("aten", "IMPL")
-    # The first key comes before the transforms of torch.func, which then see our operator.
-    keys = [
-        "FuncTorchDynamicLayerFrontMode",
-        "AutogradCPU",
-        "CPU",
-        *["AutogradCUDA", "CUDA"] * bool(info().gpu),
-    ]
-    for key in [] if _active_routes else keys:
-        library.impl("scaled_dot_product_attention", _dispatch, key)
-    # nn.MultiheadAttention's fast path never calls scaled_dot_product_attention.
-    fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    _active_routes.append(Calls())
+    calls = install()
     try:
-        yield _active_routes[-1]
+        yield calls
     finally:
-        _active_routes.pop()
-        torch.backends.mha.set_fastpath_enabled(fast_path)
-        destroy_library(library)
+        _close(calls)
