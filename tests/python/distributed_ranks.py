@@ -91,16 +91,38 @@ def rings(rank, ranks):
         check_ring(balanced_layout(LENGTH, ranks // 2), {"causal": True}, group=odd)
 
 
+def offset_keys(rank, ranks):
+    """A component that all keys share cancels in dQ as well as it does in one call."""
+    for length, offset in ((24, 100), (24, 10), (200, 100)):
+        torch.manual_seed(0)
+        q, k, v, d_out = torch.randn(4, 4, length, 4, 64)
+        k, layout = k + offset, balanced_layout(length, ranks)
+
+        def d_q(function, q, k, v, d_out):
+            q = q.clone().requires_grad_()
+            return torch.autograd.grad(function(q, k, v, causal=True), q, d_out)[0]
+
+        exact = d_q(bandattn.reference, *(x.double() for x in (q, k, v, d_out)))
+        own = [shard(x, layout[rank]) for x in (q, k, v, d_out)]
+        ring, one_call, exact = (
+            d_q(partial(ring_attention, layout=layout), *own),
+            shard(d_q(bandattn.attention, q, k, v, d_out), layout[rank]),
+            shard(exact, layout[rank]),
+        )
+        ratio = (ring - exact).norm() / (one_call - exact).norm()
+        assert ratio < 1.5, (length, offset, ratio)
+
+
 def traffic(rank, ranks):
     """With a window of 10, only 9 keys go to the next rank, and they leave before any work."""
-    events, start, attend = [], dist.batch_isend_irecv, bandattn.distributed._ring.attend
+    events, start, attend = [], dist.batch_isend_irecv, bandattn._calls.attend
 
     def record(operations):
         events.extend((op.peer, op.tensor.shape[1]) for op in operations if op.op is dist.isend)
         return start(operations)
 
     dist.batch_isend_irecv = record
-    bandattn.distributed._ring.attend = lambda *x: events.append("work") or attend(*x)
+    bandattn._calls.attend = lambda *x: events.append("work") or attend(*x)
     layout = contiguous_layout(LENGTH, ranks)
     q, k, v = (shard(whole()[name], layout[rank]).requires_grad_() for name in "qkv")
     out = ring_attention(q, k, v, layout=layout, window=10)
@@ -109,7 +131,7 @@ def traffic(rank, ranks):
     events.clear()
     out.sum().backward()
     assert events == keys + [(rank - 1, 9)] * 2 * (rank > 0)
-    dist.batch_isend_irecv, bandattn.distributed._ring.attend = start, attend
+    dist.batch_isend_irecv, bandattn._calls.attend = start, attend
 
 
 def decode(rank, ranks):
@@ -149,7 +171,7 @@ def mistakes(rank, ranks):
 
 
 def results(rank, ranks):
-    for check in (mistakes, traffic, decode, rings):
+    for check in (mistakes, traffic, decode, rings, offset_keys):
         check(rank, ranks)
 
 

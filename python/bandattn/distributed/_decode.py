@@ -6,10 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import merge
+from .. import attention, merge
 from .._arrays import prepare_array
+from .._calls import output_shape
 from .._types import PerSequence, Values
-from ._partial import attend, options_for_shard
+from ._shard import options_for_shard
 
 
 def sharded_attention(
@@ -50,7 +51,9 @@ def sharded_attention(
     table = options.get("block_table")
     slots = k.shape[1] * (1 if table is None else torch.as_tensor(table).shape[-1])
     options = options_for_shard(options, kv_origin, slots)
-    out, lse = attend(q, k, v, {**options, "q_offset": q_offset})
+    # The output stays in f32 until all parts are merged.
+    out = q.new_empty(output_shape(q, v, options.get("v_format")), dtype=torch.float32)
+    out, lse = attention(q, k, v, q_offset=q_offset, return_lse=True, out=out, **options)
 
     own = torch.cat([out, lse.mT[..., None]], -1)
     parts = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]

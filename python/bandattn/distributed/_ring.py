@@ -8,12 +8,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .. import _calls, merge
+from .. import _calls
 from .._attention import check
 from .._types import Values
 from ._layout import Layout, local_slices
-from ._partial import attend, options_for_shard
 from ._plan import Plan, make_plan, options_for_queries, overlap
+from ._shard import options_for_shard
 from ._transfer import Transfer, buffer_for, ring_steps
 
 _OPTIONS = {"causal", "window", "left", "right", "sink_tokens", "chunk", "key_range", "kv_start"}
@@ -31,16 +31,25 @@ def _queries_that_see(plan: Plan, keys: range) -> Iterator[tuple[slice, dict[str
 def _forward(
     plan: Plan, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    """The backward pass rebuilds each weight from the merged LSE. Unless that is the weight
+    which went into the output, a component that all keys share does not cancel in dQ. So the LSEs
+    are in f64, and `invariant` has a short shard round its scores as the backward pass does."""
     out = q.new_zeros((*q.shape[:3], v.shape[3]), dtype=torch.float32)
-    lse = out.new_full((len(q), q.shape[2], q.shape[1]), -torch.inf)
+    lse = out.new_full((len(q), q.shape[2], q.shape[1]), -torch.inf, dtype=torch.float64)
     for shards in ring_steps(plan, k, v):
         for run, keys, values in shards:
             for rows, options in _queries_that_see(plan, run):
-                part, part_lse = attend(q[:, rows], keys, values, options)
-                out[:, rows], lse[..., rows] = merge(
-                    [out[:, rows], part], [lse[..., rows], part_lse]
+                tensors = {
+                    "q": q[:, rows],
+                    "k": keys,
+                    "v": values,
+                    "out": torch.empty_like(out[:, rows]),
+                }
+                part, part_lse = _calls.with_precise_lse(options | tensors | {"invariant": True})
+                out[:, rows], lse[..., rows] = _calls.merge(
+                    [out[:, rows], part], [lse[..., rows], part_lse], None, "float64"
                 )
-    out, lse = merge([out], [lse], sinks)
+    out, lse = _calls.merge([out], [lse], sinks, "float64")
     return out.to(q.dtype), lse
 
 
@@ -95,7 +104,7 @@ class _RingAttention(torch.autograd.Function):
         out, lse = _forward(plan, q, k, v, sinks)
         ctx.plan = plan
         ctx.save_for_backward(q, k, v, sinks, out, lse)
-        return out, lse
+        return out, lse.float()
 
     @staticmethod
     @once_differentiable

@@ -1,12 +1,9 @@
-"""Attention over one shard of the keys."""
+"""The options for one shard of the keys."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from .. import attention
-from .._calls import output_shape
 
 
 def _at_most(x: Tensor, end: Tensor) -> Tensor:
@@ -21,9 +18,3 @@ def options_for_shard(options: dict[str, Any], origin: Any, size: int) -> dict[s
         if options.get(name) is not None
     }
     return {**options, **lengths, "kv_origin": origin}
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """The output stays in f32 until all parts are merged."""
-    out = q.new_empty(output_shape(q, v, options.get("v_format")), dtype=torch.float32)
-    return attention(q, k, v, return_lse=True, out=out, **options)
