@@ -22,8 +22,8 @@ from ._types import (
 )
 
 
-def run(name: str, every_argument: Mapping[str, Any], **autograd: Any) -> Any:
-    """Runs "attention" or "reference". `autograd` holds keywords for `ops._attention.call`."""
+def run(name: str, every_argument: Mapping[str, Any], raise_in_backward: bool = False) -> Any:
+    """Runs "attention" or "reference". `ops._attention.call` explains the last argument."""
     arguments = {key: value for key, value in every_argument.items() if value is not None}
     require_arrays(every_argument, "q", "k", "v")
     if arguments.get("dropout") and "seed" not in arguments:
@@ -31,7 +31,7 @@ def run(name: str, every_argument: Mapping[str, Any], **autograd: Any) -> Any:
     if needs_operator(arguments["q"], arguments.values()):
         from .ops._attention import call
 
-        return call(name, arguments, **autograd)
+        return call(name, arguments, raise_in_backward)
     return forward(name, arguments)
 
 
@@ -133,7 +133,8 @@ def attention(
         sinks: (H) logits that enter the softmax's denominator, neither scaled nor capped.
         softcap: Scores become `softcap * tanh(score / softcap)`, before the mask and ALiBi.
         alibi_slopes: (H) or (B, H): subtracts `slope * abs(p - j)`.
-        mask: Bool (True keeps) or additive. It broadcasts to (B, H, Sq, Sk).
+        mask: Bool (True keeps) or additive. It broadcasts to (B, H, Sq, Sk), or for packed
+            queries to (H, T, the longest `kv_len`).
         key_blocks: (B or 1, heads, ceil(Sq / qb), n), where heads is 1, Hk or H, or for packed
             queries (heads, T, n). Query i sees the key at position j only if `j // kb` is in list
             `i // qb`. Order and repeats mean nothing, and -1 pads a list. Only on the CPU.
@@ -164,7 +165,47 @@ def attention(
         ValueError: A shape, length or option breaks a rule. Nothing has been written.
         TypeError: An argument has the wrong type. Nothing has been written.
     """
-    return run("attention", locals())  # type: ignore[no-any-return]
+    # Not locals(), which the compilers of some versions of torch that we support cannot trace.
+    arguments = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "scale": scale,
+        "causal": causal,
+        "window": window,
+        "left": left,
+        "right": right,
+        "align": align,
+        "q_offset": q_offset,
+        "q_len": q_len,
+        "kv_start": kv_start,
+        "kv_len": kv_len,
+        "kv_origin": kv_origin,
+        "sink_tokens": sink_tokens,
+        "chunk": chunk,
+        "key_range": key_range,
+        "sinks": sinks,
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "mask": mask,
+        "key_blocks": key_blocks,
+        "block_size": block_size,
+        "k_format": k_format,
+        "v_format": v_format,
+        "k_scale": k_scale,
+        "v_scale": v_scale,
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "block_table": block_table,
+        "ring": ring,
+        "dropout": dropout,
+        "seed": seed,
+        "compute": compute,
+        "invariant": invariant,
+        "return_lse": return_lse,
+        "out": out,
+    }
+    return run("attention", arguments)  # type: ignore[no-any-return]
 
 
 @overload

@@ -44,6 +44,15 @@ def _device_type() -> int:
     return 2
 
 
+def to_device(values: Any, device: torch.device) -> torch.Tensor:
+    """A single number on the host is written by a kernel, which a graph can capture. A copy from
+    pageable memory cannot be captured."""
+    x = torch.as_tensor(values)
+    if x.is_cpu and device.type != "cpu" and not x.ndim and not x.requires_grad:
+        return torch.full((), x.item(), dtype=x.dtype, device=device)
+    return x.to(device)
+
+
 def on_device(name: str, arguments: dict[str, Any], first: torch.Tensor) -> dict[str, Any]:
     """Completes the arguments of the extension's function. Lists and host tensors of lengths,
     tables, sinks, slopes and scales are copied over; all else must be on the device already."""
@@ -53,7 +62,7 @@ def on_device(name: str, arguments: dict[str, Any], first: torch.Tensor) -> dict
     own = dict(arguments)
     for key in ("scale",) if name == "dequantize" else _COPIED_TO_DEVICE:
         if hasattr(own.get(key), "shape"):
-            x = torch.as_tensor(own[key], device=device)
+            x = to_device(own[key], device)
             own[key] = x.expand(*batch) if key in _PER_SEQUENCE and not x.ndim else x
     own["device"] = _device_type(), device.index, torch.cuda.current_stream(device).cuda_stream
     if name in _WORKSPACE_SIZES:

@@ -26,7 +26,14 @@ def dense():
         ({"window_size": (3, -1), "causal": True}, {"window": 4}),
         ({"window_size": (-1, -1), "causal": True}, {"causal": True}),
         ({"window_size": (-1, -1), "aux_tensors": []}, {}),
-        ({"window_size": (-1, 0)}, {}),
+        ({"window_size": (-1, 0)}, {"causal": True}),
+        ({"window_size": (-1, 5)}, {"right": 5}),
+        ({"window_size": (2, -3)}, {"left": 2}),
+        ({"window_size": (None, -1)}, {}),
+        (
+            {"gather_bwd_recompute_p": True, "config": object(), "scales": fa4.TensorwiseScales()},
+            {},
+        ),
     ],
 )
 def test_dense(dense, theirs, ours):
@@ -105,8 +112,7 @@ def test_gather_kv_indices_count_within_their_sequence(dense):
         {"block_sparse_tensors": ()},
         {"aux_tensors": [torch.zeros(2)]},
         {"aux_scalars": (0,)},
-        {"window_size": (-1, 5)},
-        {"window_size": (None, -1)},
+        {"scales": fa4.BlockScales(None, None)},
     ],
 )
 def test_unsupported_arguments_are_refused(dense, function, change):
@@ -128,3 +134,15 @@ def test_combine_of_packed_tokens():
     wanted = (lses.softmax(0)[..., None] * outs).sum(0), lses.logsumexp(0)
     torch.testing.assert_close(fa4.flash_attn_combine(outs, lses), wanted)
     assert fa4.flash_attn_combine(outs, lses, return_lse=False)[1] is None
+
+
+def test_fp8_with_tensorwise_scales(dense):
+    codes = [x.to(torch.float8_e4m3fn) for x in dense]
+    scales = fa4.TensorwiseScales(*torch.rand(3, 2, 2) + 0.5)
+    q, k, v = (
+        x.float() * scale.repeat_interleave(x.shape[2] // 2, 1)[:, None, :, None]
+        for x, scale in zip(codes, scales, strict=True)
+    )
+    out = fa4.flash_attn_func(*codes, scales=scales)[0]
+    assert out.dtype == torch.bfloat16
+    torch.testing.assert_close(out.float(), fa4.flash_attn_func(q, k, v)[0], atol=0.04, rtol=0)

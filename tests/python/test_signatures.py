@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import bandattn
 from bandattn.compat import aiter, flash_attn, gpt_oss
 from bandattn.compat.flash_attn import cute, hopper, layers, ops
 
@@ -60,18 +61,20 @@ MIDDLE_4 = (
     "softmax_scale=None causal=False window_size=(None,None) learnable_sink=None softcap=0.0 "
     "num_splits=1 pack_gqa=None deterministic=False score_mod=None score_mod_bwd=None mask_mod=None"
 )
+TAIL_4 = "gather_bwd_recompute_p=False gather_bwd_token_chunk=None config=None scales=None"
 FLASH_ATTN_4 = {
     "flash_attn_func": (
         f"q k v qv=None gather_kv_indices=None {MIDDLE_4} aux_tensors=None aux_scalars=None "
-        "block_sparse_tensors=None block_sparse_tensors_bwd=None return_lse=False"
+        f"block_sparse_tensors=None block_sparse_tensors_bwd=None return_lse=False {TAIL_4}"
     ),
     "flash_attn_varlen_func": (
         "q k v qv=None cu_seqlens_q=None cu_seqlens_k=None max_seqlen_q=None max_seqlen_k=None "
         "min_seqlen_k=None seqused_q=None seqused_k=None gather_kv_indices=None page_table=None "
-        f"{MIDDLE_4} block_sparse_tensors=None aux_tensors=None aux_scalars=None return_lse=False"
+        f"{MIDDLE_4} block_sparse_tensors=None aux_tensors=None aux_scalars=None return_lse=False "
+        f"scheduler_metadata=None seqlen_k_per_split=None disable_scheduler_metadata=False {TAIL_4}"
     ),
     "flash_attn_combine": (
-        f"{COMBINE} cu_seqlens=None seqused=None varlen_batch_idx=None return_lse=True"
+        f"{COMBINE} cu_seqlens=None seqused=None virtual_batch_idx=None return_lse=True"
     ),
 }
 ROTARY_LAYER = {
@@ -134,15 +137,17 @@ def test_signature(module, name):
     assert spelled == SIGNATURES[module][name].split()
 
 
-def test_no_function_that_reads_its_locals_has_a_closure():
-    """torch.compile breaks its graph at `locals()` if a closure's variable is not yet set, and the
-    result then holds the compiler's own temporaries."""
+def test_no_function_that_a_compiler_traces_reads_its_locals():
+    """The compiler of torch 2.11 cannot trace `locals()`. The functions that write to a
+    cache are never traced."""
     sources = Path(inspect.getfile(aiter)).parents[1].rglob("*.py")
     pending = [compile(path.read_text(), path.name, "exec") for path in sources]
-    readers = []
     for code in pending:
         pending += filter(inspect.iscode, code.co_consts)
-        if "locals" in code.co_names:
-            readers.append(code)
-    assert readers
-    assert [code.co_name for code in readers if code.co_cellvars] == []
+    assert {code.co_filename for code in pending if "locals" in code.co_names} == {"_cache.py"}
+
+
+def test_attention_hands_on_every_argument(monkeypatch):
+    given = {name: object() for name in inspect.signature(bandattn.attention).parameters}
+    monkeypatch.setattr(bandattn._attention, "run", lambda name, arguments: arguments)
+    assert bandattn.attention(**given) == given

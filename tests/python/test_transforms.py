@@ -1,6 +1,5 @@
 """`torch.vmap` and `torch.func` give the unmapped call's values, and no tangent is dropped."""
 
-from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -14,6 +13,7 @@ import bandattn
 import bandattn.ops
 from bandattn.compat import aiter, flash_attn, gpt_oss, sdpa
 from bandattn.compat.flash_attn import cute, hopper
+from torch_definition import routing
 
 STARTS = torch.tensor([0, 2, 5], dtype=torch.int32)
 
@@ -89,6 +89,13 @@ def test_vmap(name, axes):
     ]
     wanted = torch.stack([CALLS[name](*entry) for entry in entries])
     assert torch.equal(torch.vmap(CALLS[name], axes)(*mapped), wanted)
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "aiter bias"])
+def test_a_whole_graph_compiles(name):
+    torch.compiler.reset()
+    compiled, qkv = torch.compile(CALLS[name], fullgraph=True, backend="eager"), operands()
+    assert torch.equal(compiled(*qkv), CALLS[name](*qkv))
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -210,14 +217,6 @@ def test_second_derivatives_are_refused(how):
         SECOND_DERIVATIVES[how](loss_of(CALLS["attention"]), operands())
 
 
-@contextmanager
-def routing(routed, passed):
-    before = bandattn.call_count()
-    with sdpa.route() as calls:
-        yield
-    assert (calls.routed, calls.passed, bandattn.call_count() > before) == (routed, passed, routed)
-
-
 ROUTED = {
     "vmap": lambda loss, qkv: torch.vmap(loss)(*(torch.stack([x, 2 * x]) for x in qkv)),
     "grad": lambda loss, qkv: func.grad(loss, (0, 1, 2))(*qkv),
@@ -242,8 +241,10 @@ def test_under_route_pytorch_takes_what_we_cannot(how, mask):
     qkv = operands()
     with sdpa_kernel(SDPBackend.MATH):
         wanted = ROUTED[how](loss, qkv)
-    forward_mode = how in ("jvp", "hessian")
-    with routing(routed=not forward_mode, passed=forward_mode):
+    by_math = how in ("jvp", "hessian", "jacrev of jacrev", "grad of grad")
+    by_math |= mask == "learned" and how != "vmap"  # the fused kernel has no gradient for a mask
+    calls = 2 if how == "vmap" else 1
+    with routing(routed=0 if by_math else calls, passed=int(by_math)):
         found = ROUTED[how](loss, qkv)
     torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._gpu import to_device
+
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -23,10 +25,13 @@ def refuse(**unsupported: object) -> None:
             raise ValueError(f"{name} is set: bandattn does not have it, so leave it out")
 
 
-def per_tensor_scale(name: str, scale: Tensor | float | None) -> float:
-    """The one number in a descale tensor, which engines expand to (B, Hk)."""
+def per_tensor_scale(name: str, scale: Tensor | float | None) -> Tensor | float:
+    """The one number in a descale tensor, which engines expand to (B, Hk). On a GPU it stays a
+    tensor and is not checked, since reading it would wait for the stream and break a capture."""
     if scale is None:
         return 1.0
+    if isinstance(scale, Tensor) and not scale.is_cpu and scale.numel():
+        return scale[(0,) * scale.ndim].float()
     values = set(scale.flatten().tolist()) if isinstance(scale, Tensor) else {scale}
     if len(values) > 1:
         raise ValueError(f"{name} holds {len(values)} different numbers: they must all be the same")
@@ -41,7 +46,7 @@ def unit_scales(k: Tensor, v: Tensor) -> dict[str, Any]:
 def per_token(values: Tensor | int, cu_seqlens: Tensor, tokens: int) -> Tensor:
     """Gives each packed token its sequence's value, and 0 to those past the last sequence."""
     device = cu_seqlens.device
-    each = torch.as_tensor(values, device=device).expand(len(cu_seqlens) - 1)
+    each = to_device(values, device).expand(len(cu_seqlens) - 1)
     ends = cu_seqlens[1:].contiguous()
     sequence = torch.bucketize(torch.arange(tokens, device=device), ends, right=True)
     return torch.nn.functional.pad(each, (0, 1))[sequence]

@@ -4,7 +4,7 @@ Arguments that only steer its GPU kernels change nothing here: `deterministic`, 
 `num_splits` and the maximum lengths.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -25,19 +25,21 @@ from ._flash_style import (
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "unified_attention"]
 
 Result = Tensor | tuple[Tensor, ...]
-# Takes a sequence's rows in q and its number of keys.
-_BiasOf = Callable[[range, int], Tensor]
 
 
-def _options(given: Mapping[str, Any]) -> dict[str, Any]:
-    window_size = given["window_size"]
+def _options(
+    causal: bool,
+    window_size: Sequence[int],
+    scale: float | None,
+    slopes: Tensor | None,
+    sinks: Tensor | None,
+) -> dict[str, Any]:
     return {
-        **band_of(given["causal"], window_size),
+        **band_of(causal, window_size),
         "sink_tokens": window_size[2] if len(window_size) > 2 else 0,
-        "scale": given["softmax_scale"],
-        "alibi_slopes": given["alibi_slopes"],
-        "sinks": given["sink_ptr"],
-        "dropout": given["dropout_p"],
+        "scale": scale,
+        "alibi_slopes": slopes,
+        "sinks": sinks,
     }
 
 
@@ -46,15 +48,20 @@ def _result(out: Tensor, lse: Tensor, return_lse: bool, return_attn_probs: bool)
     return (out, *extras) if extras else out
 
 
-def _varlen_with_bias(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, options: dict[str, Any], bias_of: _BiasOf
+def _with_bias_among_queries(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, options: dict[str, Any], qq_bias: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """`attention` takes no mask with packed queries, so this runs one sequence at a time."""
+    """Runs one paged sequence at a time. A packed mask would hold every token's row of zeros for
+    the longest sequence's cached keys."""
+    if qq_bias.ndim != 2 or (options["q_len"] > min(qq_bias.shape)).any():
+        raise ValueError(
+            f"qq_bias has shape {tuple(qq_bias.shape)}: it must cover max_seqlen_q squared"
+        )
     # A call without queries checks the arguments, and gives the rows past the last sequence.
     no_queries: dict[str, Any] = options | {"q_len": 0}
     padding, padding_lse = attention(q, k, v, return_lse=True, out=out, **no_queries)
     options = dict(options)
-    starts, key_starts = options.pop("cu_seqlens_q").tolist(), options.pop("cu_seqlens_k", None)
+    starts = options.pop("cu_seqlens_q").tolist()
     per_sequence = [
         name
         for name, rank in {"q_len": 1, "kv_len": 1, "block_table": 2, "alibi_slopes": 2}.items()
@@ -63,12 +70,10 @@ def _varlen_with_bias(
     outs, lses = [], []
     for b, (begin, end) in enumerate(pairwise(starts)):
         own = options | {name: options[name][b : b + 1] for name in per_sequence}
-        keys, values, kv_len = k, v, int(own["kv_len"])
-        if key_starts is not None:
-            keys, values = (x[None, key_starts[b] :][:, :kv_len] for x in (k, v))
-        own["mask"] = bias_of(range(begin, end), kv_len)
+        new, cached = end - begin, int(own["kv_len"]) - (end - begin)
+        own["mask"] = torch.nn.functional.pad(qq_bias[:new, :new], (cached, 0))
         own["out"] = None if out is None else torch.empty_like(out[None, begin:end])
-        part, lse = attention(q[None, begin:end], keys, values, return_lse=True, **own)
+        part, lse = attention(q[None, begin:end], k, v, return_lse=True, **own)
         outs.append(part[0])
         lses.append(lse[0])
     rest = slice(starts[-1], None)
@@ -87,27 +92,28 @@ def _varlen(
     v: Tensor,
     out: Tensor | None,
     options: dict[str, Any],
-    bias_of: _BiasOf | None,
-    factor: float = 1.0,
+    qq_bias: Tensor | None = None,
+    factor: Tensor | float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     """AITER leaves the rows of `out` that no sequence computes as they are, while `attention`
     zeroes them. `factor` multiplies the output."""
     starts, q_len = options["cu_seqlens_q"], options["q_len"]
     target, to_fp8 = out, out is not None and out.dtype in FP8
+    scales = isinstance(factor, Tensor) or factor != 1
     if out is not None and (
-        bias_of or factor != 1 or to_fp8 or not _covers_all_rows(q_len, len(q))
+        qq_bias is not None or scales or to_fp8 or not _covers_all_rows(q_len, len(q))
     ):
         # The factor comes before the rounding to 16 bits, which could overflow without it.
-        widened = to_fp8 or (factor != 1 and out.dtype in (torch.float16, torch.bfloat16))
+        widened = to_fp8 or (scales and out.dtype in (torch.float16, torch.bfloat16))
         target = torch.empty_like(out, dtype=torch.float32 if widened else None)
-    if bias_of:
-        result, lse = _varlen_with_bias(q, k, v, target, options, bias_of)
+    if qq_bias is not None:
+        result, lse = _with_bias_among_queries(q, k, v, target, options, qq_bias)
     else:
         result, lse = attention(q, k, v, return_lse=True, out=target, **options)
     if out is None or target is out:
         return result, lse
     computed = index_in_sequence(starts, len(q)) < per_token(q_len, starts, len(q))
-    scaled = result if factor == 1 else result * factor
+    scaled = result * factor if scales else result
     if to_fp8:
         scaled = scaled.clamp(torch.finfo(out.dtype).min, torch.finfo(out.dtype).max).to(out.dtype)
     return out.copy_(torch.where(computed[:, None, None].to(out.device), scaled, out)), lse
@@ -133,16 +139,11 @@ def flash_attn_func(
     num_splits: int = 0,
 ) -> Result:
     """The cumulative lengths give the real tokens of a batch that is padded on the right."""
-    options = _options(locals())
+    options = _options(causal, window_size, softmax_scale, alibi_slopes, sink_ptr)
+    options["dropout"] = dropout_p
     q_len, kv_len = (None if x is None else x.diff() for x in (cu_seqlens_q, cu_seqlens_kv))
     out, lse = attention(q, k, v, return_lse=True, mask=bias, q_len=q_len, kv_len=kv_len, **options)
     return _result(out, lse, return_lse, return_attn_probs)
-
-
-def _varlen_bias(bias: Tensor, tokens: int, kv_len: Tensor) -> _BiasOf:
-    if bias.ndim != 2 or len(bias) != tokens or (kv_len > bias.shape[1]).any():
-        raise ValueError(f"bias has shape {tuple(bias.shape)}: it must be (T, max_seqlen_k)")
-    return lambda rows, keys: bias[rows.start : rows.stop, :keys]
 
 
 def flash_attn_varlen_func(
@@ -181,7 +182,9 @@ def flash_attn_varlen_func(
     q_len, kv_len = cu_seqlens_q.diff(), cu_seqlens_k.diff()
     if min_seqlen_q > 0:
         q_len = q_len.masked_fill((q_len > 0) & (q_len <= min_seqlen_q), 0)
-    options: dict[str, Any] = _options(locals()) | {
+    options = _options(causal, window_size, softmax_scale, alibi_slopes, sink_ptr) | {
+        "dropout": dropout_p,
+        "mask": bias,
         "softcap": max(logits_soft_cap, 0),
         "cu_seqlens_q": cu_seqlens_q if cu_seqlens_q_padded is None else cu_seqlens_q_padded,
         "q_len": q_len,
@@ -191,18 +194,11 @@ def flash_attn_varlen_func(
     }
     if block_table is None and cu_seqlens_k_padded is None:
         options["cu_seqlens_k"] = cu_seqlens_k
-    bias_of = None if bias is None else _varlen_bias(bias, len(q), kv_len)
-    return _result(*_varlen(q, k, v, out, options, bias_of), return_lse, return_attn_probs)
-
-
-def _bias_among_queries(qq_bias: Tensor, q_len: Tensor) -> _BiasOf:
-    if qq_bias.ndim != 2 or (q_len > min(qq_bias.shape)).any():
-        raise ValueError(
-            f"qq_bias has shape {tuple(qq_bias.shape)}: it must cover max_seqlen_q squared"
-        )
-    return lambda rows, keys: torch.nn.functional.pad(
-        qq_bias[: len(rows), : len(rows)], (keys - len(rows), 0)
-    )
+    if bias is not None and (
+        bias.ndim != 2 or len(bias) != len(q) or (kv_len > bias.shape[1]).any()
+    ):
+        raise ValueError(f"bias has shape {tuple(bias.shape)}: it must be (T, max_seqlen_k)")
+    return _result(*_varlen(q, k, v, out, options), return_lse, return_attn_probs)
 
 
 def unified_attention(
@@ -242,13 +238,13 @@ def unified_attention(
         raise ValueError("causal is False: unified_attention is always causal")
     descale = per_tensor_scale("q_descale", q_descale) * per_tensor_scale("k_descale", k_descale)
     divisor = per_tensor_scale("output_scale", output_scale)
-    if divisor == 0:
+    if not isinstance(divisor, Tensor) and divisor == 0:
         raise ValueError("output_scale is 0: the result is divided by it")
     starts = cu_seqlens_q[: len(seqused_k) + 1]
     q_len = starts.diff()
     options = {
         **band_of(causal, window_size),
-        "scale": softmax_scale * descale,
+        "scale": softmax_scale if isinstance(descale, Tensor) else softmax_scale * descale,
         "softcap": max(softcap, 0),
         "alibi_slopes": alibi_slopes,
         "sinks": sinks,
@@ -261,6 +257,8 @@ def unified_attention(
         q = q.bfloat16()
     if scales := unit_scales(k, v):  # every fp8 number is exact in either 16-bit type
         options |= {**scales, "compute": q.dtype}
-    bias_of = None if qq_bias is None else _bias_among_queries(qq_bias, q_len)
+    if isinstance(descale, Tensor):  # on a GPU; an f16 query could overflow under it
+        options["compute"] = torch.float32 if q.dtype == torch.float32 else torch.bfloat16
+        q = q.float() * descale
     factor = per_tensor_scale("v_descale", v_descale) / divisor
-    return _varlen(q, k, v, out, options, bias_of, factor)[0]
+    return _varlen(q, k, v, out, options, qq_bias, factor)[0]

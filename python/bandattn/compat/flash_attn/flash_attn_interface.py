@@ -4,7 +4,7 @@ Results and gradients are always deterministic, so `deterministic`, `num_splits`
 change nothing.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,20 +12,22 @@ from torch import Tensor
 
 from ..._attention import compat_attention as attention
 from .._flash_style import band_of
-from ._cache import append_to_cache
+from ._cache import Rotation, append_to_cache, cache_form
 from ._stacked import unstack
 
 Result = Tensor | tuple[Tensor, ...]
 
 
-def _options(given: Mapping[str, Any]) -> dict[str, Any]:
+def _options(
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Sequence[int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+) -> dict[str, Any]:
     """Translates the arguments that all seven functions have."""
-    return {
-        **band_of(given["causal"], given["window_size"]),
-        "scale": given["softmax_scale"],
-        "softcap": max(given["softcap"], 0),
-        "alibi_slopes": given["alibi_slopes"],
-    }
+    scores = {"scale": softmax_scale, "softcap": max(softcap, 0), "alibi_slopes": alibi_slopes}
+    return band_of(causal, window_size) | scores
 
 
 def _with_lse(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
@@ -33,9 +35,8 @@ def _with_lse(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple
     return out, lse.masked_fill(lse == -torch.inf, torch.inf)  # flash-attn's mark of an empty row
 
 
-def _attend(given: Mapping[str, Any], q: Tensor, k: Tensor, v: Tensor, **form: Any) -> Result:
-    options = {**_options(given), "dropout": given["dropout_p"], **form}
-    if given["return_attn_probs"]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, return_attn_probs: bool, **options: Any) -> Result:
+    if return_attn_probs:
         return *_with_lse(q, k, v, options), q.new_empty(0)
     out: Tensor = attention(q, k, v, **options)
     return out
@@ -54,7 +55,8 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
-    return _attend(locals(), q, k, v)
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, return_attn_probs, dropout=dropout_p, **options)
 
 
 def flash_attn_kvpacked_func(
@@ -69,7 +71,9 @@ def flash_attn_kvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
-    return _attend(locals(), q, *unstack("kv", kv, 2))
+    k, v = unstack("kv", kv, 2)
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, return_attn_probs, dropout=dropout_p, **options)
 
 
 def flash_attn_qkvpacked_func(
@@ -83,7 +87,9 @@ def flash_attn_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
-    return _attend(locals(), *unstack("qkv", qkv, 3))
+    q, k, v = unstack("qkv", qkv, 3)
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(q, k, v, return_attn_probs, dropout=dropout_p, **options)
 
 
 def flash_attn_varlen_func(
@@ -109,7 +115,10 @@ def flash_attn_varlen_func(
         if block_table is None
         else {"block_table": block_table, "kv_len": cu_seqlens_k.diff()}
     )
-    return _attend(locals(), q, k, v, cu_seqlens_q=cu_seqlens_q, **keys)
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes) | keys
+    return _attend(
+        q, k, v, return_attn_probs, dropout=dropout_p, cu_seqlens_q=cu_seqlens_q, **options
+    )
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -129,7 +138,9 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Result:
     k, v = unstack("kv", kv, 2)
-    return _attend(locals(), q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    return _attend(q, k, v, return_attn_probs, dropout=dropout_p, **options)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -145,7 +156,11 @@ def flash_attn_varlen_qkvpacked_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Result:
-    return _attend(locals(), *unstack("qkv", qkv, 3), cu_seqlens_q=cu_seqlens)
+    q, k, v = unstack("qkv", qkv, 3)
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(
+        q, k, v, return_attn_probs, dropout=dropout_p, cu_seqlens_q=cu_seqlens, **options
+    )
 
 
 def flash_attn_with_kvcache(
@@ -170,10 +185,14 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Result:
     """Appends k and v at `cache_seqlens`, then attends. A refused call writes nothing."""
-    given = dict(locals())
     if cache_batch_idx is not None and block_table is not None:
         raise ValueError("cache_batch_idx and block_table are both set: give only one")
-    q, k_cache, v_cache, options = append_to_cache(given, _options(given), block_table)
+    options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    k_cache, v_cache, form = cache_form(
+        len(q), k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table
+    )
+    rotation = Rotation(rotary_cos, rotary_sin, rotary_interleaved, cache_seqlens)
+    q, options = append_to_cache(q, k_cache, v_cache, k, v, cache_seqlens, rotation, options | form)
     if return_softmax_lse:
         return _with_lse(q, k_cache, v_cache, options)
     out: Tensor = attention(q, k_cache, v_cache, **options)

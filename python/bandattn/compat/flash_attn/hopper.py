@@ -4,7 +4,7 @@ Arguments that only steer its GPU kernels change nothing here: `num_splits`, `pa
 `sm_margin`, `deterministic`, `scheduler_metadata` and the maximum lengths.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._attention import compat_attention as attention
 from .._flash_style import band_of
-from ._cache import append_to_cache
+from ._cache import Rotation, append_to_cache, cache_form
 from ._fp8 import Descales
 from ._merge import merge_splits
 from ._qv import check_qv, with_qv
@@ -30,13 +30,19 @@ __all__ = [
 Result = Tensor | tuple[Tensor, ...]
 
 
-def _options(given: Mapping[str, Any]) -> dict[str, Any]:
+def _options(
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Sequence[int],
+    attention_chunk: int,
+    softcap: float,
+) -> dict[str, Any]:
     """Translates the arguments that all four attention functions have."""
     return {
-        **band_of(given["causal"], given["window_size"]),
-        "chunk": given["attention_chunk"] if given["attention_chunk"] > 0 else None,
-        "scale": given["softmax_scale"],
-        "softcap": max(given["softcap"], 0),
+        **band_of(causal, window_size),
+        "chunk": attention_chunk if attention_chunk > 0 else None,
+        "scale": softmax_scale,
+        "softcap": max(softcap, 0),
     }
 
 
@@ -46,12 +52,19 @@ def _with_lse(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple
     return out, lse if k.numel() else torch.full_like(lse, torch.inf)
 
 
-def _attend(given: Mapping[str, Any], q: Tensor, k: Tensor, v: Tensor, **form: Any) -> Result:
-    descales = Descales(given, q, k, v)
-    options = _options(given) | descales.options() | form
-    check_qv(q, v, given.get("qv"))
-    q, k, v = with_qv(descales.queries(), k, v, given.get("qv"), is_cache=False)
-    if given["return_attn_probs"]:
+def _attend(
+    qkv: Sequence[Tensor],
+    given_descales: Sequence[Tensor | None],
+    qv: Tensor | None,
+    options: dict[str, Any],
+    return_attn_probs: bool,
+) -> Result:
+    q, k, v = qkv
+    descales = Descales(qkv, given_descales, qv, options.get("cu_seqlens_q"))
+    options = options | descales.options()
+    check_qv(q, v, qv)
+    q, k, v = with_qv(descales.queries(), k, v, qv, is_cache=False)
+    if return_attn_probs:
         out, lse = _with_lse(q, k, v, options)
         return descales.output(out), lse
     return descales.output(attention(q, k, v, **options))
@@ -73,7 +86,9 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """qkv is (B, S, 3, H, D), or with `num_heads_q` (B, S, H + 2 Hk, D)."""
-    return _attend(locals(), *split_qkv(qkv, num_heads_q))
+    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap)
+    descales = q_descale, k_descale, v_descale
+    return _attend(split_qkv(qkv, num_heads_q), descales, None, options, return_attn_probs)
 
 
 def flash_attn_func(
@@ -96,7 +111,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """With `return_attn_probs` the result is `(out, lse)`."""
-    return _attend(locals(), q, k, v)
+    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap)
+    return _attend((q, k, v), (q_descale, k_descale, v_descale), qv, options, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -125,8 +141,10 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """The cumulative lengths say where sequences start, and `seqused_*` how much is in use."""
-    starts = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    return _attend(locals(), q, k, v, q_len=seqused_q, kv_len=seqused_k, **starts)
+    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap)
+    options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    options |= {"q_len": seqused_q, "kv_len": seqused_k}
+    return _attend((q, k, v), (q_descale, k_descale, v_descale), qv, options, return_attn_probs)
 
 
 def flash_attn_with_kvcache(
@@ -166,16 +184,27 @@ def flash_attn_with_kvcache(
     With `return_softmax_lse` the result has four parts: out, the LSE, and two empty tensors in
     place of the original's split-KV accumulators.
     """
-    given = dict(locals())
-    descales = Descales(given, q, k_cache, v_cache)
+    descales = Descales((q, k_cache, v_cache), (q_descale, k_descale, v_descale), qv, cu_seqlens_q)
     check_qv(q, v_cache, qv)
-    tensors = {
-        "q": descales.queries(),
-        "k": descales.new_tokens("k"),
-        "v": descales.new_tokens("v"),
-    }
-    options = _options(given) | descales.options()
-    q, k_cache, v_cache, options = append_to_cache(given | tensors, options, page_table)
+    batch = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
+    k_cache, v_cache, form = cache_form(
+        batch, k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, page_table
+    )
+    options = _options(softmax_scale, causal, window_size, attention_chunk, softcap)
+    options |= descales.options() | form | {"cu_seqlens_q": cu_seqlens_q}
+    positions = cache_seqlens if rotary_seqlens is None else rotary_seqlens
+    q, options = append_to_cache(
+        descales.queries(),
+        k_cache,
+        v_cache,
+        descales.new_tokens("k", k, cu_seqlens_k_new),
+        descales.new_tokens("v", v, cu_seqlens_k_new),
+        cache_seqlens,
+        Rotation(rotary_cos, rotary_sin, rotary_interleaved, positions),
+        options,
+        cu_seqlens_k_new,
+        qv,
+    )
     q, k_cache, v_cache = with_qv(q, k_cache, v_cache, qv, is_cache=True)
     if return_softmax_lse:
         out, lse = _with_lse(q, k_cache, v_cache, options)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ....._gpu import to_device
 from ...._flash_style import index_in_sequence, per_token
 from ..._rotation import apply_rotary_emb_torch, overwrite
 
@@ -46,7 +47,7 @@ def _check(
 def _positions(x: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None) -> Tensor:
     """Each token's row in the tables, and -1 past the last packed sequence."""
     if cu_seqlens is None:
-        begin = torch.as_tensor(offsets, device=x.device)[..., None]
+        begin = to_device(offsets, x.device)[..., None]
         return begin + torch.arange(x.shape[1], device=x.device)
     positions = index_in_sequence(cu_seqlens, len(x)) + per_token(offsets, cu_seqlens, len(x))
     return positions.where(per_token(1, cu_seqlens, len(x)) == 1, -1)
