@@ -19,7 +19,7 @@ LLAMA_CPP := build/ggml-source/vendor/llama.cpp
 LLAMA_CPP_READY := build/ggml-source/llama_cpp_python-$(LLAMA_CPP_PYTHON).ready
 
 MAKEFLAGS += --no-print-directory
-.PHONY: run build onnxruntime-headers python test test-c test-python test-package test-ggml test-arm \
+.PHONY: run build onnxruntime-headers python test test-c test-python test-package test-torch test-ggml test-arm \
 	test-windows test-cuda test-hip wheels abi zoo faults doctor-score gpu-check build-cuda build-sanitizers sanitize \
 	lint lint-cuda lint-hip format bench bench-llama clean
 
@@ -62,6 +62,12 @@ test-python: python
 test-package: build .venv/ready
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) CMAKE_ARGS="$(CMAKE_FLAGS)" SKBUILD_BUILD_DIR=build/python \
 		$(BIN)/pytest -q tests/package
+
+# The tests that depend on torch's version, under another one, as in: make test-torch TORCH=2.11.0
+test-torch: python
+	test -d build/torch-$(TORCH) || $(BIN)/pip install -q --target build/torch-$(TORCH) torch==$(TORCH)
+	PYTHONPATH=$(CURDIR)/build/torch-$(TORCH) OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(JOBS) \
+		-k 'not (onnx or transformers or zoo or real_models or docs or doctor)'
 
 $(LLAMA_CPP_READY): | .venv/ready
 	rm -rf $(@D) build/ggml build/ggml-tests build/llama

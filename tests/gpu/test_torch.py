@@ -1,5 +1,10 @@
-"""GPU tensors through the Python API. It needs only torch: python tests/gpu/test_torch.py"""
+"""GPU tensors through the Python API. It needs only torch: python tests/gpu/test_torch.py
 
+With BANDATTN_TEST_DEVICE=cpu it runs on the CPU, less its streams and graphs. That finds what is
+wrong with the tests, or with a version of torch, before a GPU's time is spent on it.
+"""
+
+import os
 import unittest
 from functools import partial
 
@@ -8,7 +13,9 @@ from torch.testing import assert_close
 
 import bandattn
 from bandattn.compat import aiter, flash_attn, gpt_oss, sdpa
+from bandattn.compat.flash_attn import hopper
 
+DEVICE = os.environ.get("BANDATTN_TEST_DEVICE", "cuda")
 BAND = {"window": 96, "sink_tokens": 2, "align": "bottom_right", "kv_len": [300, 211]}
 
 
@@ -19,7 +26,7 @@ def tensors(sq, dim=128, dtype=torch.bfloat16):
 
 
 def on_gpu(named):
-    return {name: x.cuda() for name, x in named.items()}
+    return {name: x.to(DEVICE) for name, x in named.items()}
 
 
 def with_gradients(function, named):
@@ -28,7 +35,20 @@ def with_gradients(function, named):
     return [out.detach(), *torch.autograd.grad(out.square().sum(), list(leaves.values()))]
 
 
-@unittest.skipUnless(torch.cuda.is_available() and bandattn.info().gpu, "needs a GPU and its build")
+def captured(step):
+    """Runs `step` in a graph, and returns a function that replays it."""
+    step()
+    if DEVICE == "cpu":
+        return step
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = step()
+    return lambda: graph.replay() or out
+
+
+needs_a_gpu = unittest.skipIf(DEVICE == "cpu", "needs a GPU")
+
+
 class OnTheGpu(unittest.TestCase):
     def assert_near(self, found, wanted, roundings):
         for x, exact in zip(found, wanted, strict=True):
@@ -47,27 +67,67 @@ class OnTheGpu(unittest.TestCase):
 
     def test_a_captured_decode_step_follows_its_lengths(self):
         q, k, v, sinks = on_gpu(tensors(1)).values()
-        fresh, at = torch.randn_like(k[:, :1]), torch.tensor([10, 200], device="cuda")
+        fresh, at = torch.randn_like(k[:, :1]), torch.tensor([10, 200], device=DEVICE)
 
         def step():
             bandattn.append(k, v, fresh, fresh, at=at)
             return bandattn.attention(q, k, v, sinks=sinks, causal=True, q_offset=at, kv_len=at + 1)
 
-        step()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            out = step()
+        replay = captured(step)
         at += 77
-        graph.replay()
+        out = replay()
         assert torch.equal(k[1, 277], fresh[1, 0])
         assert torch.equal(out, step())
 
+    def test_fp8_front_ends_can_be_captured(self):
+        q, k, v, _ = on_gpu(tensors(1)).values()
+        k, v = k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)
+        descale, out = torch.full((2, 2), 0.5, device=DEVICE), torch.empty_like(q[:, 0])
+        starts, lengths, table = (
+            torch.tensor(x, device=DEVICE) for x in ([0, 1, 2], [300, 211], [[0], [1]])
+        )
+        descales = {"k_descale": descale, "v_descale": descale}
+
+        def step():
+            return [
+                hopper.flash_attn_with_kvcache(
+                    q, k, v, cache_seqlens=lengths, softmax_scale=0.1, **descales
+                )[:, 0],
+                aiter.unified_attention(
+                    *(
+                        q[:, 0],
+                        k,
+                        v,
+                        out,
+                        starts,
+                        1,
+                        lengths,
+                        300,
+                        0.1,
+                        True,
+                        (-1, -1),
+                        table,
+                        0,
+                        None,
+                    ),
+                    **descales,
+                ),
+            ]
+
+        replay = captured(step)
+        descale.fill_(0.25)
+        wide = [x.cpu().double() for x in (q, k, v)]
+        wanted = bandattn.reference(wide[0], wide[1] / 4, wide[2] / 4, scale=0.1, kv_len=[300, 211])
+        self.assert_near(replay(), [wanted[:, 0]] * 2, 3)
+
+    @needs_a_gpu
     def test_dropout_cannot_be_captured(self):
         named = on_gpu(tensors(1))
         refusal = self.assertRaisesRegex(ValueError, "being captured")  # noqa: PT027
         with refusal, torch.cuda.graph(torch.cuda.CUDAGraph()):
             bandattn.attention(**named, dropout=0.1, seed=1)
 
+    @needs_a_gpu
     def test_it_runs_on_the_current_stream(self):
         named = on_gpu(tensors(150))
         wanted, q = bandattn.attention(**named), torch.zeros_like(named["q"])
@@ -104,11 +164,12 @@ class OnTheGpu(unittest.TestCase):
         compiled = torch.compile(
             partial(bandattn.attention, **BAND), fullgraph=True, backend="aot_eager"
         )
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             out = bandattn.attention(**named, **BAND)
             assert out.dtype == torch.bfloat16
             assert torch.equal(compiled(**named), out)
 
+    @needs_a_gpu
     def test_tensors_in_the_wrong_place(self):
         named = on_gpu(tensors(1))
         for function, change in (
