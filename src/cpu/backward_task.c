@@ -192,15 +192,25 @@ static void recompute_weights(running_tile *r) {
     }
 }
 
-/* A row is spoiled if it sees a key, and has a NaN for its LSE or a delta that is not
+/* Each row's sum of squares, which is finite only if the row is. Rows without an address give 0. */
+static const float *squared_norms(const running_tile *r, const ba_rows *rows) {
+    ba_tile tile = r->rows.tile;
+    tile.v_dim = tile.dim;
+    r->w->kernel->dot_rows(&tile, rows, rows, r->w->running_sum);
+    return r->w->running_sum;
+}
+
+/* A row is spoiled if it sees a key, and has a NaN for its LSE, or a delta or a query that is not
  * finite. Marks those in the worker's `spoiled`, and says whether there is any. */
-static bool find_spoiled_rows(const running_tile *r) {
+static bool find_spoiled_rows(const running_tile *r, const ba_rows *q) {
     const ba_backward_worker *w = r->w;
+    const float *q_norms = squared_norms(r, q);
     bool any = false;
     for (int n = 0; n < r->rows.place.rows; n++) {
         const double lse = per_row(r, &w->p->lse, n),
                      delta = w->delta[n] - per_row(r, &w->g->d_lse, n);
-        w->spoiled[n] = w->q_at[n] && lse != -INFINITY && (isnan(lse) || !isfinite(delta));
+        w->spoiled[n] = w->q_at[n] && lse != -INFINITY &&
+                        (isnan(lse) || !isfinite(delta) || !isfinite(q_norms[n]));
         any |= w->spoiled[n];
     }
     return any;
@@ -224,7 +234,7 @@ static bool load_rows(running_tile *r) {
 
     empty_rows_outside_band(r);
     const bool trusted = weights_from_lse(r);
-    if (!r->is_part && find_spoiled_rows(r)) return false;
+    if (!r->is_part && find_spoiled_rows(r, &q)) return false;
     if (!trusted) {
         w->kernel->pack_tile(tile, &q, &d_out, w->scratch);
         recompute_weights(r);
@@ -303,6 +313,31 @@ static void differentiate_in_parts(running_tile *r) {
     }
 }
 
+/* A key or value that is not finite may leave every output finite, as under a softcap. It then
+ * shows only as NaN in dQ, in all rows of the tile. So each such row's dQ is done again alone. */
+static void redo_spoiled_queries(const running_tile *whole) {
+    const ba_backward_worker *w = whole->w;
+    const ba_rows d_q = ba_rows_in(&whole->rows, &w->g->d_q, w->other_at);
+    ba_drop_padding(&whole->rows, w->other_at);
+    const float *norms = squared_norms(whole, &d_q);
+    bool any = false;
+    for (int n = 0; n < whole->rows.place.rows; n++)
+        any |= w->spoiled[n] = isnan(norms[n]);
+    if (!any) return;
+
+    ba_gradients only_d_q = *w->g;
+    only_d_q.d_k = only_d_q.d_v = only_d_q.d_mask = only_d_q.d_sinks = (ba_view){0};
+    ba_backward_worker worker = *w;
+    worker.g = &only_d_q;
+    running_tile r = *whole;
+    r.w = &worker;
+    r.is_part = true;
+    for (int n = 0; n < whole->rows.place.rows; n++) {
+        r.rows.place = ba_part_of_tile(whole->rows.place, n, 1);
+        if (w->spoiled[n]) differentiate_rows(&r);
+    }
+}
+
 void ba_run_backward_tile(const ba_backward_worker *w, const ba_chain *chain, int64_t tile) {
     const ba_problem *p = w->p;
     const ba_sequence *seq = chain->seq;
@@ -332,7 +367,10 @@ void ba_run_backward_tile(const ba_backward_worker *w, const ba_chain *chain, in
                sizeof(float) * (size_t)(ba_acc_keys(seq->kv_size) * ba_acc_channels(p)));
         memset(chain->sink_acc, 0, sizeof *chain->sink_acc * (size_t)p->group);
     }
-    if (place.rows && !differentiate_rows(&r)) differentiate_in_parts(&r);
+    if (place.rows && !differentiate_rows(&r))
+        differentiate_in_parts(&r);
+    else if (place.rows && w->g->d_q.dtype)
+        redo_spoiled_queries(&r);
     if (tile == chain->tiles - 1) {
         store_keys(&r, &w->g->d_k, p->dim, p->scale);
         store_keys(&r, &w->g->d_v, p->v_dim, 1);

@@ -136,14 +136,16 @@ static void a_key_that_only_another_head_sees_is_inert(void) {
           get(&c.args.out, 0), get(&c.args.out, 1));
 }
 
-static void gradients_stay_in_their_document(void) {
+static void check_gradients_stay(bool under_softcap) {
     for (int seed = 0; seed < trials(24); seed++, free_tensors()) {
         documents d = generate_documents(seed, (int64_t[]){4, 28, 272}[seed % 3], 80);
+        d.c.args.softcap = under_softcap ? 30 : 0;
         const bandattn_gradients clean = all_gradients(&d.c);
         bandattn_gradients got = with_new_gradients(&clean, 0);
         call c = with_new_outputs(&d.c);
         bandattn_tensor *inputs[] = {&c.args.q, &c.args.k, &c.args.v, &got.d_out};
-        *inputs[seed % 4] = spoiled(&d, inputs[seed % 4], seed % 8 == 2 ? INFINITY : NAN);
+        bandattn_tensor *input = inputs[seed % (under_softcap ? 2 : 4)];
+        *input = spoiled(&d, input, under_softcap || seed % 8 == 2 ? INFINITY : NAN);
         attend(&d.c);
         differentiate(&d.c, &clean);
         attend(&c);
@@ -157,6 +159,11 @@ static void gradients_stay_in_their_document(void) {
         CHECK(!finite || c.args.dropout > 0, "the document that holds it is finite");
     }
 }
+
+static void gradients_stay_in_their_document(void) { check_gradients_stay(false); }
+
+/* Under a softcap, an infinite query or key has finite scores. */
+static void gradients_stay_where_outputs_are_finite(void) { check_gradients_stay(true); }
 
 static void hidden_slots_may_hold_nan(void) {
     for (int n = 0; n < 4; n++, free_tensors()) {
@@ -184,6 +191,8 @@ int main(void) {
     const test tests[] = {TEST(a_bad_key_or_value_stays_in_its_document),
                           CPU_TEST(a_later_value_does_not_reach_earlier_tokens),
                           TEST(a_key_that_only_another_head_sees_is_inert),
-                          TEST(gradients_stay_in_their_document), TEST(hidden_slots_may_hold_nan)};
+                          TEST(gradients_stay_in_their_document),
+                          TEST(gradients_stay_where_outputs_are_finite),
+                          TEST(hidden_slots_may_hold_nan)};
     return run_on_every_kernel(tests, COUNT(tests));
 }
