@@ -16,6 +16,7 @@ else:
 count_dispatch_modes: Callable[[], int] = required("torch._C:_len_torch_dispatch_stack")
 in_transform: Callable[[], bool] = required("torch._C:_are_functorch_transforms_active")
 is_tracing: Callable[[], bool] = required("torch._C:_is_tracing")
+is_fake: Callable[[object], bool] = required("torch._subclasses.fake_tensor:is_fake")
 tree_map: Callable[..., Any] = required("torch.utils._pytree:tree_map")
 assert_in_graph: Callable[[torch.Tensor, str], None] = required("torch:_assert_async")
 make_subclass: Callable[..., Any] = required("torch:Tensor._make_subclass")

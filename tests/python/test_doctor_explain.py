@@ -190,6 +190,13 @@ def test_watch_draws_no_random_number(tmp_path):
     assert torch.equal(*results)
 
 
+def test_a_watched_function_compiles_whole_and_says_that_it_is_not_checked():
+    qkv, watched = torch.randn(3, 1, 4, 2, 16), watch(flash_attn.flash_attn_func, "flash-attn")
+    with pytest.warns(UserWarning, match="does not check compiled calls"):
+        out = torch.compile(watched, backend="eager", fullgraph=True)(*qkv)
+    assert torch.equal(out, flash_attn.flash_attn_func(*qkv))
+
+
 def test_a_check_that_fails_does_not_end_the_program(tmp_path):
     qkv, not_a_folder = torch.randn(3, 1, 4, 2, 16), tmp_path / "file"
     not_a_folder.touch()

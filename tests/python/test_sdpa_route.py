@@ -13,6 +13,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as stock
 from torch.testing import assert_close
@@ -117,7 +118,66 @@ def test_dropout_has_a_second_derivative_and_a_writable_result():
     )
 
 
+def in_autocast(out, leaves):
+    with torch.autocast("cpu"):
+        return [x.bfloat16() for x in torch.autograd.grad(out, leaves, torch.ones_like(out))]
+
+
+def with_tangents(out, leaves):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.ones_like(out), out.detach().round())
+        return [tuple(forward_ad.unpack_dual(x)) for x in torch.autograd.grad(out, leaves, dual)]
+
+
+BACKWARD_PASSES = {
+    "autocast": in_autocast,
+    "forward mode": with_tangents,
+    "batched": lambda out, leaves: torch.autograd.grad(
+        out, leaves, torch.randn(2, *out.shape), is_grads_batched=True
+    ),
+    "vmap": lambda out, leaves: torch.vmap(partial(torch.autograd.grad, out, leaves))(
+        torch.randn(2, *out.shape)
+    ),
+    "a view of dQ": lambda out, leaves: torch.autograd.grad(out.sum(), leaves)[0].view(8, -1),
+}
+
+
+@pytest.mark.parametrize("name", BACKWARD_PASSES)
+@pytest.mark.parametrize(("dropout", "v_dim"), [(0.1, 16), (0, 8)])
+def test_any_backward_pass_of_a_call_that_pytorch_does_not_fuse(name, dropout, v_dim):
+    qkv, results = operands(v_dim=v_dim), []
+    for context in (routing(1, 0), nullcontext()):
+        torch.manual_seed(1)
+        with context:
+            out = stock(*qkv, dropout_p=dropout, enable_gqa=True)
+        results.append(BACKWARD_PASSES[name](out, qkv))
+    tolerance = 3e-2 if name == "autocast" else 5e-5
+    assert_close(*results, atol=tolerance, rtol=tolerance)
+
+
+def test_the_inputs_of_dropout_may_be_overwritten_or_come_from_inference():
+    def residual(q, k, v):
+        with torch.inference_mode():
+            bias = torch.linspace(0, 3, 128).expand(128, -1) * 1
+        keeps, hidden, keys = torch.ones(128, 128).tril().bool(), q * 1, k * 1
+        hidden += stock(hidden, keys, v, keeps, 0.1, enable_gqa=True)
+        keeps.fill_(True), keys.zero_()
+        return stock(hidden, k, v, bias, 0.1, enable_gqa=True)
+
+    qkv = operands()
+    found, wanted = step(residual, qkv, partial(routing, 2, 0)), step(residual, qkv)
+    assert_close(found, wanted, atol=5e-5, rtol=5e-5)
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
 LEFT = {
+    "a subclass": lambda q, k, v: stock(q.as_subclass(Subclass), k, v, dropout_p=0.5).as_subclass(
+        torch.Tensor
+    ),
+    "vmap": lambda *qkv: torch.vmap(partial(stock, dropout_p=0.5), randomness="different")(*qkv),
     "float64": lambda q, k, v: stock(q.double(), k.double(), v.double()),
     "wide heads": lambda q, k, v: stock(*(x[:, :, :3].repeat(1, 1, 1, 65) for x in (q, k, v))),
     "a learned mask": lambda q, k, v: stock(q, k, v, q[0, 0, :, :1].expand(-1, 128)),
@@ -143,6 +203,7 @@ def test_what_is_left_to_pytorch_is_counted(name):
         lambda q, k, v: stock(q, k, v, torch.zeros(3, 3), 0.1, enable_gqa=True),
         lambda q, k, v: stock(q, k, v, torch.zeros(3, 3), enable_gqa=True),
         lambda q, k, v: FUSED(q, k, v, 0.1),
+        sdpa_kernel(SDPBackend.FLASH_ATTENTION)(lambda q, k, v: stock(q, q, q, dropout_p=0.1)),
     ],
 )
 def test_a_bad_call_gets_pytorchs_error(call):

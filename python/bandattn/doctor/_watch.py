@@ -62,6 +62,12 @@ def _bucket(argument: Any) -> object:
     return argument.bit_length() if isinstance(argument, int) else repr(argument)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]  # runs while tracing
+def _warn_of_compiling() -> None:
+    """A check would break the graph, and so change the program."""
+    warnings.warn("watch does not check compiled calls: set TORCHDYNAMO_DISABLE=1", stacklevel=1)
+
+
 class Watched:
     """The function, with its counts of `calls` and of those `checked`, and its `faults`: for each,
     the explanation and the dump."""
@@ -93,6 +99,9 @@ class Watched:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         result = self._function(*arguments, **keywords)
+        if torch.compiler.is_compiling():
+            _warn_of_compiling()
+            return result
         given = [*arguments, *keywords.values()]
         # A bug may affect only decode or prefill, only long caches, or only some layers. So the
         # first call in each bucket of sizes and arguments is always checked.

@@ -17,7 +17,7 @@ from ..._torch_private import (
     is_intercepted,
     sdpa_math,
 )
-from ._counts import count
+from ._counts import count, passed_unless_counted
 
 
 def by_math(
@@ -40,7 +40,8 @@ def transformed_sdpa(host: Callable[..., Any], query: Tensor, *args: Any, **kwar
     if query.is_cpu and (in_forward_mode() or count_gradient_transforms() > 1):
         count(routed=False)
         return by_math(query, *args, **kwargs)[0]
-    return host(query, *args, **kwargs)
+    with passed_unless_counted(query):
+        return host(query, *args, **kwargs)
 
 
 class Gradients(torch.autograd.Function):

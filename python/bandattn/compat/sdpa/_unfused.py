@@ -6,6 +6,7 @@ checkpoint is recording it, and the dropout mask is the one that PyTorch would d
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,9 @@ from torch import Tensor
 
 from ... import _calls
 from ..._arguments import MAX_HEAD_SIZE
-from ..._torch_private import has_saved_tensor_hooks, in_forward_mode, is_intercepted
-from ._counts import count, this_thread
-from ._derivatives import Gradients, by_math, transformed_sdpa
+from ..._torch_private import has_saved_tensor_hooks, in_forward_mode, is_fake, is_intercepted
+from ._counts import count, passed_unless_counted
+from ._derivatives import by_math, transformed_sdpa
 
 # With fewer scores, or fewer keys for each channel, PyTorch's matrices are the faster way.
 _MIN_SCORES, _MIN_KEYS_PER_CHANNEL = 1 << 16, 2
@@ -32,7 +33,7 @@ def _kept(mask: Tensor | None, keep: Tensor) -> Tensor:
 
 
 def _operands(*qkv: Tensor) -> dict[str, Tensor]:
-    return {name: x.float().transpose(1, 2) for name, x in zip("qkv", qkv, strict=True)}
+    return {name: x.transpose(1, 2) for name, x in zip("qkv", qkv, strict=True)}
 
 
 class _Attention(torch.autograd.Function):
@@ -44,7 +45,7 @@ class _Attention(torch.autograd.Function):
         ctx: Any, options: dict[str, Any], dropout: float, whole: Tensor | None, *qkv: Tensor
     ) -> Tensor:
         query, key, value = qkv
-        out = query.new_empty((*query.shape[:3], value.shape[3]), dtype=torch.float32)
+        out = query.new_empty((*query.shape[:3], value.shape[3]))
         arguments = options | _operands(*qkv) | {"out": out.transpose(1, 2)}
         keep = None
         if dropout:
@@ -60,27 +61,34 @@ class _Attention(torch.autograd.Function):
         ctx.save_for_backward(
             options["mask"], keep, saved_out, lse if whole is None else whole, *qkv
         )
-        return out.to(query.dtype)
+        return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Any:
         mask, keep, out, lse, *qkv = ctx.saved_tensors
         options = ctx.options | {"mask": mask}
+        with torch.autocast("cpu", enabled=False):
+            if not (torch.is_grad_enabled() or is_intercepted() or torch.compiler.is_compiling()):
+                with suppress(ValueError, TypeError):  # d_out is batched, say, and has no memory
+                    arguments = options | _operands(*qkv)
+                    found = _gradients(arguments, keep, ctx.dropout, out, lse, d_out)
+                    return None, None, None, *(found[x].transpose(1, 2).contiguous() for x in "qkv")
+            return None, None, None, *_gradients_by_math(qkv, options, keep, ctx.dropout, d_out)
 
-        def first() -> list[Tensor]:
-            found = _gradients(
-                options | _operands(*qkv), keep, ctx.dropout, out, lse, d_out.float()
-            )
-            return [found[name].transpose(1, 2).to(d_out.dtype) for name in "qkv"]
 
-        def composite(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            own = {"is_causal": options["causal"], "scale": options["scale"], "enable_gqa": True}
-            weights = by_math(query, key, value, mask, **own)[1]
-            if keep is not None:
-                weights = weights * keep / (1 - ctx.dropout)
-            return weights @ value.repeat_interleave(query.shape[1] // value.shape[1], 1)
-
-        return None, None, None, *Gradients.apply(first, composite, d_out, *qkv)
+def _gradients_by_math(
+    qkv: list[Tensor], options: dict[str, Any], keep: Tensor | None, dropout: float, d_out: Tensor
+) -> tuple[Tensor, ...]:
+    """For a backward pass that is itself differentiated, transformed or traced."""
+    query, key, value = qkv
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad():
+        own = {"is_causal": options["causal"], "scale": options["scale"], "enable_gqa": True}
+        weights = by_math(query, key, value, options["mask"], **own)[1]
+        if keep is not None:
+            weights = weights * keep / (1 - dropout)
+        out = weights @ value.repeat_interleave(query.shape[1] // value.shape[1], 1)
+    return torch.autograd.grad(out, qkv, d_out, create_graph=differentiable)
 
 
 def _gradients(
@@ -108,8 +116,10 @@ def _gradients(
 
 def _is_ours(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, gqa: bool) -> bool:
     qkv = query, key, value
-    if is_intercepted() or has_saved_tensor_hooks() or not torch.backends.cuda.flash_sdp_enabled():
+    if is_intercepted() or has_saved_tensor_hooks():
         return False
+    if not (torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.math_sdp_enabled()):
+        return False  # the program has chosen a back end
     if any(type(x) is not Tensor or not x.is_cpu or x.is_nested or x.ndim != 4 for x in qkv):
         return False
     if mask is not None and (type(mask) is not Tensor or mask.requires_grad or mask.ndim < 2):
@@ -126,6 +136,13 @@ def _is_ours(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, gqa
 
 def _attend(qkv: tuple[Tensor, ...], options: dict[str, Any], dropout: float) -> Tensor | None:
     """Returns None, before it has drawn a random number, if the call is PyTorch's after all."""
+    dtype = qkv[0].dtype
+    if torch.is_grad_enabled() and any(x.requires_grad for x in qkv):
+        # PyTorch saves copies, so the program is free to write to its own tensors.
+        qkv = tuple(x.to(torch.float32, copy=True).requires_grad_() for x in qkv)
+        if options["mask"] is not None:
+            options = options | {"mask": options["mask"].clone()}
+    qkv = tuple(x.float() for x in qkv)
     with torch.no_grad():
         arguments = options | _operands(*qkv)
         try:
@@ -139,7 +156,7 @@ def _attend(qkv: tuple[Tensor, ...], options: dict[str, Any], dropout: float) ->
             if not ((whole.abs() < _MAX_LSE) | (whole == -torch.inf)).all():
                 return None
     out: Tensor = _Attention.apply(options, dropout, whole, *qkv)
-    return out
+    return out.to(dtype)
 
 
 def sdpa(
@@ -156,12 +173,11 @@ def sdpa(
 ) -> Any:
     call = query, key, value, attn_mask, dropout_p, is_causal
     by_host = partial(host, scale=scale, enable_gqa=enable_gqa)
-    if type(query) not in (Tensor, torch.nn.Parameter):  # a compiler's stand-in, as a rule
-        return by_host(*call)
-    if in_forward_mode():
+    if in_forward_mode() and not is_fake(query):
         return transformed_sdpa(host, *call, scale=scale, enable_gqa=enable_gqa)
     if (
-        (0 < dropout_p < 1 or (dropout_p == 0 and query.size(-1) != value.size(-1)))
+        type(query) is Tensor
+        and (0 < dropout_p < 1 or (dropout_p == 0 and query.size(-1) != value.size(-1)))
         and not (is_causal and attn_mask is not None)
         and _is_ours(query, key, value, attn_mask, enable_gqa)
     ):
@@ -169,8 +185,5 @@ def sdpa(
         if (out := _attend((query, key, value), options, dropout_p)) is not None:
             count(routed=True)
             return out
-    counted = this_thread.counted
-    result = by_host(*call)
-    if this_thread.counted == counted:  # it did not come to the fused kernel
-        count(routed=False)
-    return result
+    with passed_unless_counted(query):
+        return by_host(*call)
