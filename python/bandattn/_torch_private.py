@@ -33,6 +33,7 @@ _saved_tensor_hooks: Callable[[bool], object] = required(
     "torch._C._autograd:_top_saved_tensors_default_hooks"
 )
 required("torch.autograd.forward_ad:_current_level")
+_count_users: Callable[[int], int] = required("torch._C:_storage_Use_Count")
 
 
 def in_forward_mode() -> bool:
@@ -53,3 +54,9 @@ def has_saved_tensor_hooks() -> bool:
 def is_intercepted() -> bool:
     """Whether a dispatch mode, a transform or a tracer must see each operator."""
     return bool(count_dispatch_modes()) or in_transform() or in_forward_mode() or is_tracing()
+
+
+def shares_memory(tensor: torch.Tensor) -> bool:
+    """Whether another tensor that is still alive, such as a view, uses this one's memory."""
+    storage = tensor.untyped_storage()  # a user too
+    return _count_users(storage._cdata) > 2
