@@ -89,7 +89,8 @@ test-ggml: $(PLUG_IN_BUILD)/CMakeCache.txt build/ggml-tests/CMakeCache.txt pytho
 	cmake --build build/ggml-tests -j $(JOBS)
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) tests/ggml
 
-# Every architecture of the installed transformers against eager attention. ARGS may name some.
+# Every architecture of the installed transformers against its default attention. ARGS may name
+# some.
 zoo: python
 	cd tests && ../$(BIN)/python -m zoo --jobs $(JOBS) $(ARGS)
 

@@ -5,7 +5,7 @@ import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import bandattn
-from bandattn.compat.transformers import _batching
+from bandattn.compat.transformers import _pages
 from tiny_models import language_models
 
 LATENTS = {"kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 8, "num_key_value_heads": 4}
@@ -16,6 +16,9 @@ LATENTS |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "first_k_dense_replac
     ("family", "paged"),
     [
         ("llama", True),
+        ("diffllama", True),  # it changes the values after the cache's update, and attends twice
+        ("jetmoe", True),  # it repeats the keys and values
+        ("doge", False),  # it computes with its mask
         ("mistral", False),
         ("gemma2", False),
         ("gpt_oss", False),
@@ -35,7 +38,9 @@ def test_generate_batch(family, paged, monkeypatch):
         pools.append(k_cache)
         bandattn.append(k_cache, *arguments, **keywords)
 
-    monkeypatch.setattr(_batching, "append", append)
+    monkeypatch.setattr(_pages, "append", append)
+    if family == "llama":
+        monkeypatch.delattr(_pages.PagedStates, "build")
     before = bandattn.call_count()
     # So few tokens in a batch cut the long prompts into chunks, and mix them with decode steps.
     sizes = ContinuousBatchingConfig(page_size=4, num_blocks=64, max_batch_tokens=16)
@@ -48,3 +53,14 @@ def test_generate_batch(family, paged, monkeypatch):
     assert bandattn.call_count() - before >= 2 * 11
     assert bool(pools) == paged
     assert all(pool.shape[1] == 4 for pool in pools)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_gathering_the_pages(exact, monkeypatch):
+    """On a GPU and in a graph the number of tokens is not read, and spare ones follow."""
+    monkeypatch.setattr(_pages, "can_read_values", lambda: exact)
+    pool, table = torch.randn(5, 2, 3, 4), torch.tensor([[4, 1], [2, -1], [-1, -1]])
+    states = _pages.PagedStates.of(pool, table, torch.tensor([0, 3, 4, 4], dtype=torch.int32))
+    assert states.shape == (1, 3, 4 if exact else 12, 4)
+    wanted = torch.cat([pool[4], pool[1, :1], pool[2, :1]])
+    assert torch.equal(states[0, :, :4].transpose(0, 1), wanted)

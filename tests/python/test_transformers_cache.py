@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bandattn.compat.transformers import InPlaceCache
-from bandattn.compat.transformers._storage import CachedStates
+from bandattn.compat.transformers._loans import CachedStates
 from tiny_models import (
     FAMILIES,
     WINDOW,

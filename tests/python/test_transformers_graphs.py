@@ -114,9 +114,10 @@ def test_a_model_that_changes_its_mask_in_place(assigns):
         assert_close(compiled(ours)(tokens).logits, eager(tokens).logits)
 
 
-def test_per_sample_gradients():
-    batch, found = padded_batch("right"), []
-    for model in language_models("llama"):
+@pytest.mark.parametrize(("family", "padding"), [("llama", "right"), ("gemma2", "left")])
+def test_per_sample_gradients(family, padding):
+    batch, found = padded_batch(padding), []
+    for model in language_models(family):
 
         def loss(parameters, tokens, real, model=model):
             logits = func.functional_call(model, parameters, (tokens[None], real[None])).logits

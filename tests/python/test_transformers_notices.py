@@ -68,3 +68,32 @@ def test_switching_a_loaded_model():
     model.layers = model.layers[:0]
     with pytest.warns(NotUsedWarning, match="never called bandattn"):
         model(TOKENS)
+
+
+def test_whisper_returns_to_bandattn_after_the_times_of_words():
+    sizes = {"vocab_size": 99, "d_model": 16, "max_source_positions": 16, "num_mel_bins": 4}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 16}
+    ids = dict.fromkeys(("pad_token_id", "bos_token_id", "decoder_start_token_id"), 1)
+    config = transformers.WhisperConfig(**sizes, **ids, eos_token_id=2, begin_suppress_tokens=None)
+    model = transformers.AutoModelForSpeechSeq2Seq.from_config(
+        config, attn_implementation="bandattn"
+    ).eval()
+    model.generation_config.alignment_heads = [[0, 0]]
+    features, options = torch.randn(1, 4, 32), {"max_new_tokens": 4, "min_new_tokens": 4}
+    with pytest.warns(NotUsedWarning, match='this call uses "eager"') as caught:
+        timed = model.generate(features, **options, return_token_timestamps=True)
+    assert [warning.category for warning in caught].count(NotUsedWarning) == 1
+    before = bandattn.call_count()
+    assert torch.equal(model.generate(features, **options), timed["sequences"])
+    assert bandattn.call_count() > before
+
+
+def test_a_switch_behind_the_models_back_warns_and_a_chosen_one_does_not():
+    chosen, changed = load("llama"), load("llama")
+    chosen.set_attn_implementation("sdpa")
+    chosen(TOKENS)
+    changed.config._attn_implementation = "sdpa"
+    with pytest.warns(NotUsedWarning, match='config has been changed, and this call uses "sdpa"'):
+        changed(TOKENS)
+    changed(TOKENS)

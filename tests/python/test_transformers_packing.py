@@ -1,4 +1,4 @@
-"""`position_ids` separate documents only where they decrease, and never silently."""
+"""`position_ids` separate documents where transformers' mask or flash_attention_2 would."""
 
 import warnings
 
@@ -38,13 +38,39 @@ def test_positions_that_never_decrease_give_eagers_result(family, positions, mas
     assert_close(ours, eager)
 
 
-def test_each_row_is_judged_by_itself():
-    eager, ours = language_models("qwen2")
-    tokens, flat = torch.randint(2, 99, (2, 7)), torch.tensor([[0, 0, 1, 2, 3, 4, 5]])
-    with pytest.warns(PackingWarning):
-        logits = ours(tokens, position_ids=torch.cat([PACKED, flat])).logits
-    assert_close(logits[:1], apart(eager, tokens[:1]))
-    assert_close(logits[1:], eager(tokens[1:], position_ids=flat).logits)
+@pytest.mark.parametrize("family", ["llama", "bert", "gpt_oss"])
+@pytest.mark.parametrize("real", [[[1] * 7] * 2, [[1] * 6 + [0]], [[0] + [1] * 6]], ids=str)
+def test_rows_that_no_implementation_splits(family, real):
+    """flash_attention_2 splits neither a batch of rows, nor a row with padding."""
+    real = torch.tensor(real)
+    tokens, positions = torch.randint(2, 99, real.shape), PACKED.expand(len(real), -1)
+    eager, ours = (
+        model(tokens, attention_mask=real, position_ids=positions).logits[real.bool()]
+        for model in language_models(family)
+    )
+    assert_close(ours, eager)
+
+
+def test_a_compiled_graph_splits_only_the_unpadded_row():
+    eager, ours = language_models("llama")
+    tokens, real = torch.randint(2, 99, (1, 7)), torch.tensor([[1] * 6 + [0]])
+    torch.compiler.reset()
+    run = torch.compile(ours, fullgraph=True, backend="eager")
+    whole = eager(tokens, real, position_ids=PACKED).logits
+    assert_close(run(tokens, real, position_ids=PACKED).logits, whole)
+    assert_close(run(tokens, real**0, position_ids=PACKED).logits, apart(eager, tokens))
+
+
+def test_a_batch_that_transformers_mask_splits_stays_split():
+    eager, ours = language_models("llama")
+    tokens = torch.randint(2, 99, (2, 7))
+    assert_close(ours(tokens, position_ids=PACKED, use_cache=False).logits, apart(eager, tokens))
+
+
+def test_a_model_without_flash_attention_has_only_one_answer():
+    tokens = torch.randint(2, 99, (1, 7))
+    eager, ours = (x(tokens, position_ids=PACKED).logits for x in language_models("llama4_text"))
+    assert_close(ours, eager)
 
 
 def test_documents_that_eager_would_not_separate_warn_once():
@@ -70,24 +96,21 @@ def test_cu_seqlens_choose_between_documents_and_whole_rows():
     assert_close(ours(tokens, position_ids=PACKED, **lengths(0, 7)).logits, whole)
 
 
-@pytest.mark.parametrize("family", ["llama", "llama4_text"])
-def test_a_wrapped_mask_function(family, monkeypatch):
-    """Llama 4 gives its positions only to the mask."""
+def test_a_wrapped_mask_function(monkeypatch):
     functions = transformers.AttentionMaskInterface._global_mapping
     ours_alone = functions["bandattn"]
     monkeypatch.setitem(functions, "bandattn", lambda **request: ours_alone(**request))
-    eager, ours = language_models(family)
+    eager, ours = language_models("llama")
     tokens = torch.randint(2, 99, (1, 7))
     with pytest.warns(PackingWarning):
         assert_close(ours(tokens, position_ids=PACKED).logits, apart(eager, tokens))
 
 
-def test_a_restart_after_cached_tokens_is_refused():
+def test_a_restart_after_cached_tokens_is_one_sequence():
     eager, ours = language_models("llama")
     first, tokens = torch.randint(2, 99, (1, 2)), torch.randint(2, 99, (1, 7))
-    with pytest.raises(ValueError, match="cannot see which document"):
-        ours(tokens, position_ids=PACKED, cache=ours(first).cache)
     wanted = eager(tokens, position_ids=PACKED, cache=eager(first).cache).logits
+    assert_close(ours(tokens, position_ids=PACKED, cache=ours(first).cache).logits, wanted)
     said = lengths(0, 7, cached=2)
     assert_close(ours(tokens, position_ids=PACKED, cache=ours(first).cache, **said).logits, wanted)
 

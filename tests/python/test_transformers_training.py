@@ -1,5 +1,7 @@
 """Small random-weight models give eager attention's gradients and weights."""
 
+from itertools import product
+
 import pytest
 import torch
 import transformers
@@ -29,9 +31,12 @@ def test_every_parameters_gradient(family, padding, forbid_dense_masks):
             assert gradient.abs().max() > 1e-3, name
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "llama", "llama4_text"])
 @pytest.mark.parametrize(
-    "told_by", ["positions", "positions and a cache", "positions and a mask", "lengths"]
+    ("family", "told_by"),
+    [
+        *product(["gpt_oss", "llama", "llama4_text"], ["positions", "lengths"]),
+        *product(["gpt_oss", "llama"], ["positions and a cache", "positions and a mask"]),
+    ],
 )
 def test_packed_documents_never_see_each_other(family, told_by, forbid_dense_masks):
     eager, ours = language_models(family)
@@ -53,18 +58,13 @@ def test_packed_documents_never_see_each_other(family, told_by, forbid_dense_mas
     )
 
 
-@pytest.mark.parametrize("told_by", ["positions", "lengths"])
-def test_rows_that_are_packed_differently_and_padded(told_by):
+def test_rows_that_are_packed_differently_and_padded():
     eager, ours = language_models("gpt_oss")
     tokens, real = torch.randint(2, 99, (2, 20)), torch.ones(2, 20, dtype=torch.long)
     real[1, 17:] = 0
     lengths = [12, 8, 3, 14, 3]
     wanted = torch.cat([eager(part).logits for part in tokens.view(1, 40).split(lengths, 1)], 1)
-    inputs = {"position_ids": torch.cat([torch.arange(n) for n in lengths]).view(2, 20)}
-    if told_by == "lengths":
-        inputs = dict.fromkeys(
-            ("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 12, 20, 23, 37])
-        )
+    inputs = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 12, 20, 23, 37]))
     logits = ours(tokens, attention_mask=real, **inputs).logits
     assert_close(logits.view(1, 40, -1)[:, :37], wanted[:, :37])
 

@@ -1,1 +1,1 @@
-"""Tiny random models of every architecture in transformers, compared with eager attention."""
+"""Tiny random models of every architecture in transformers, under bandattn and by default."""

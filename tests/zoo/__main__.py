@@ -30,7 +30,7 @@ def main():
             names, pool.map(examine_within_limits, names), strict=True
         ):
             counts[verdict] += 1
-            print(f"{name:36} {verdict:20} {detail}", flush=True)
+            print(f"{name:36} {verdict:22} {detail}", flush=True)
     print(f"\n{len(names)} architectures:", ", ".join(f"{n} {v}" for v, n in counts.most_common()))
     sys.exit(any(counts[fault] for fault in FAULTS))
 

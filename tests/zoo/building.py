@@ -56,18 +56,19 @@ def _annotated_config(cls):
 
 
 def build(cls, config, attention):
+    """With None, the model chooses its default implementation."""
     return cls._from_config(
         copy.deepcopy(config), attn_implementation=attention, dtype=torch.float32
     ).eval()
 
 
-def build_eager(cls, config, seed):
+def build_default(cls, config, seed):
     with torch.device("meta"):
-        size = sum(x.numel() for x in build(cls, config, "eager").parameters())
+        size = sum(x.numel() for x in build(cls, config, None).parameters())
     if size > MOST_PARAMETERS:
         raise MemoryError(f"{size / 1e6:.0f} million parameters are left")
     torch.manual_seed(0)
-    model = build(cls, config, "eager")
+    model = build(cls, config, None)
     torch.manual_seed(seed)
     # The usual small weights give nearly uniform attention, and closed gates hide it altogether.
     for parameter in model.parameters():
@@ -79,17 +80,17 @@ def build_eager(cls, config, seed):
     return model
 
 
-def nudged(eager):
+def nudged(default):
     """A copy whose weights are off by a few roundings."""
-    model = copy.deepcopy(eager)
+    model = copy.deepcopy(default)
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.data *= 1 + 1e-6 * torch.randn_like(parameter)
     return model
 
 
-def build_like(eager, config, attention):
+def build_like(default, config, attention):
     torch.manual_seed(0)  # for random buffers that are not saved
-    model = build(type(eager), config, attention)
-    model.load_state_dict(eager.state_dict())
+    model = build(type(default), config, attention)
+    model.load_state_dict(default.state_dict())
     return model

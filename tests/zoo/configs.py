@@ -28,6 +28,7 @@ FREE_SIZES = {
     r"max_position_embeddings|n_positions": 4096,
     r"(mamba_)?chunk_size": 16,
     r"max_source_positions": 32,
+    r"num_queries": 10,
 }
 WIDTHS = {
     r"(.*_)?(hidden_size|d_model|n_embd|embed_dim|hidden_dim|embedding_size|emb_dim|embedding_dim)"

@@ -1,4 +1,4 @@
-"""Guesses a model's inputs from its signature and config. Eager attention tries each guess."""
+"""Guesses a model's inputs from its signature and config. Each guess is then tried."""
 
 import inspect
 from contextlib import suppress

@@ -1,6 +1,7 @@
 """What a default config lacks for a tiny model to run, or for its attention to show."""
 
 _BERT = {"model_type": "bert"}
+_EFFICIENTNET = {"image_size": 64, "depth_coefficient": 0.1}
 _DECODER = {"model_type": "gpt2", "add_cross_attention": True, "is_decoder": True}
 
 # For the config's constructor.
@@ -9,6 +10,9 @@ ARGUMENTS = {
     "speech-encoder-decoder": {"encoder": {"model_type": "wav2vec2"}, "decoder": _DECODER},
     "vision-encoder-decoder": {"encoder": {"model_type": "vit"}, "decoder": _DECODER},
     "vision-text-dual-encoder": {"vision_config": {"model_type": "vit"}, "text_config": _BERT},
+    "align_vision_model": _EFFICIENTNET,
+    "efficientnet": _EFFICIENTNET,
+    "align": {"vision_config": _EFFICIENTNET},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "bamba": {"num_hidden_layers": 2, "attn_layer_indices": [1]},
     "granitemoehybrid": {
@@ -73,5 +77,6 @@ OVERRIDES = {
     "musicgen_decoder|musicgen_melody_decoder": {"num_codebooks": 1},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _THREE_AXES}},
     "perceiver": {"d_latents": 64, "num_latents": 8, "num_self_attends_per_block": 2},
+    "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2},
     "mistral3": {"spatial_merge_size": 1},
 }

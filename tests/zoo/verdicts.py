@@ -1,7 +1,10 @@
-"""Compares one architecture with eager attention."""
+"""Compares one architecture under bandattn and under its default attention, SDPA or eager."""
 
+import io
+import logging
 import resource
 import signal
+import sys
 import traceback
 import warnings
 from collections import defaultdict
@@ -13,16 +16,19 @@ import transformers
 import bandattn
 from bandattn.compat.transformers import NotUsedWarning, register
 
-from .building import build_eager, build_like, model_classes, nudged
+from .building import build_default, build_like, model_classes, nudged
 from .configs import tiny_configs
+from .flash import flash_attention
 from .inputs import guesses
-from .scenarios import SCENARIOS, run
+from .scenarios import SCENARIOS, WITH_PADDING, run
 
 AGREES, NEVER_CALLS, REFUSED = "agrees", "never calls us", "refused in words"
-NOT_BUILT, AS_SDPA = "could not be built", "differs as sdpa does"
+NOT_BUILT, EAGER_DIFFERS = "could not be built", "agrees; eager differs"
 FAULTS = DIFFERS, CRASHES, SILENT = "DIFFERS", "CRASHES", "IDLES IN SILENCE"
 
-UNSTABLE = "eager attention's own result changes with a few roundings of the weights"
+UNSTABLE = "the default's own result changes with a few roundings of the weights"
+
+NOT_ON_EAGER = "one row", "loss", "in-place cache", "generate_batch"  # they would add only time
 
 TOLERANCE = 2e-4  # of a result's largest element
 MEMORY, SECONDS = 8 << 30, 1800  # against a size that was not shrunk, or a hang
@@ -47,13 +53,13 @@ def _difference(found, wanted):
     return None
 
 
-def _eager_model(name, seed):
+def _default_model(name, seed):
     """The first tiny model that runs, with its config and inputs."""
     errors = []
     for config in tiny_configs(transformers.CONFIG_MAPPING[name]):
         for cls in model_classes(name):
             try:
-                model = build_eager(cls, config, seed)
+                model = build_default(cls, config, seed)
                 for inputs in guesses(model):
                     try:
                         results = run("no mask", model, inputs)
@@ -74,72 +80,123 @@ def _is_a_refusal(error):
     )
 
 
-def _sdpa_gives(found, scenario, eager, config, inputs):
-    with suppress(Exception):
-        theirs = run(scenario, build_like(eager, config, "sdpa"), inputs)
-        # It returns no weights, so it excuses no difference in them.
-        return _difference(found, theirs) is None
-    return False
+def _without(results, word):
+    return {name: x for name, x in results.items() if word not in name}
 
 
-def _judge(scenario, wanted, ours, eager, config, inputs):
-    try:
-        found = run(scenario, ours, inputs)
-    except Exception as error:
-        return REFUSED if _is_a_refusal(error) else CRASHES, f" ({_in_a_line(error)})"
-    difference = _difference(found, wanted)
-    if not difference:
-        return AGREES, ""
-    if _sdpa_gives(found, scenario, eager, config, inputs):
-        return AS_SDPA, ""
-    if _difference(run(scenario, nudged(eager), inputs), wanted):
-        return NOT_BUILT, f" ({UNSTABLE})"
-    return DIFFERS, f" ({difference})"
+class _Comparison:
+    def __init__(self, default, config, inputs):
+        self.default, self.inputs = default, inputs
+        self.ours = build_like(default, config, "bandattn")
+        names = {
+            getattr(getattr(x, "config", None), "_attn_implementation", 0)
+            for x in default.modules()
+        }
+        self.eager = build_like(default, config, "eager") if "sdpa" in names else None
+        self.paths_disagree = []
 
+    def _on_eager(self, scenario):
+        with suppress(Exception):
+            return _without(run(scenario, self.eager, self.inputs), WITH_PADDING)
+        return {}
 
-def _compare(eager, config, inputs):
-    """The worst verdict of any scenario, and the scenarios that have it."""
-    ours, found = build_like(eager, config, "bandattn"), defaultdict(list)
-    for scenario in SCENARIOS:
+    def _on_flash(self, scenario):
+        """Its result if it splits the row, and otherwise None."""
+        config = self.default.config
+        if config.is_encoder_decoder and config.sub_configs:
+            raise LookupError("it is not known which part the positions are for")
+        text = config.get_text_config()
+        models = (x for x in self.default.modules() if isinstance(x, transformers.PreTrainedModel))
+        decoder = next((x for x in models if x.config is text), self.default)
+        if config.is_encoder_decoder or not decoder._supports_flash_attn:
+            return None
+        with flash_attention(self.default) as splits:
+            whole = run("one row", self.default, self.inputs)
+            splits.clear()
+            found = run(scenario, self.default, self.inputs)
+        if splits and _difference(whole, run("one row", self.default, self.inputs)):
+            raise LookupError("flash attention is no guide, since it differs without restarts too")
+        return found if splits else None
+
+    def _wanted(self, scenario):
+        wanted = run(scenario, self.default, self.inputs)
+        if scenario == "restarts in one row":
+            return self._on_flash(scenario) or wanted
+        if self.eager is None or scenario in NOT_ON_EAGER:
+            return wanted
+        eager, wanted = self._on_eager(scenario), _without(wanted, "attentions")
+        if _difference(_without(eager, "attentions"), _without(wanted, WITH_PADDING)):
+            self.paths_disagree.append(scenario)
+            return wanted
+        return eager | wanted  # SDPA returns no weights
+
+    def judge(self, scenario):
         try:
-            wanted = run(scenario, eager, inputs)
+            wanted = self._wanted(scenario)
         except Exception:
-            continue  # the model has no such call
-        verdict, detail = _judge(scenario, wanted, ours, eager, config, inputs)
+            return None, ""  # the model has no such call
+        try:
+            found = run(scenario, self.ours, self.inputs)
+        except Exception as error:
+            return REFUSED if _is_a_refusal(error) else CRASHES, f" ({_in_a_line(error)})"
+        if self.eager is not None:
+            found = {
+                name: x for name, x in found.items() if name in wanted or "attentions" not in name
+            }
+        difference = _difference(found, wanted)
+        if not difference:
+            return EAGER_DIFFERS if scenario in self.paths_disagree else AGREES, ""
+        if _difference(
+            *(run(scenario, x, self.inputs) for x in (nudged(self.default), self.default))
+        ):
+            return NOT_BUILT, f" ({UNSTABLE})"
+        return DIFFERS, f" ({difference})"
+
+
+def _compare(default, config, inputs, scenarios):
+    """The worst verdict of any scenario, and the scenarios that have it."""
+    comparison, found = _Comparison(default, config, inputs), defaultdict(list)
+    for scenario in scenarios:
+        verdict, detail = comparison.judge(scenario)
         found[verdict].append(scenario + detail)
         if verdict == NOT_BUILT:
             break
-    worst = next(v for v in (CRASHES, DIFFERS, NOT_BUILT, REFUSED, AS_SDPA, AGREES) if v in found)
-    return worst, ", ".join(found[worst])
+    order = CRASHES, DIFFERS, NOT_BUILT, REFUSED, EAGER_DIFFERS, AGREES
+    worst = next(verdict for verdict in order if verdict in found)
+    detail = ", ".join(found[worst])
+    if worst == EAGER_DIFFERS:
+        detail += f"; all three agree on {', '.join(found[AGREES]) or 'nothing'}"
+    return worst, detail
 
 
-def _examine(name, seed):
+def _examine(name, seed, scenarios):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            eager, config, inputs = _eager_model(name, seed)
+            default, config, inputs = _default_model(name, seed)
         except Exception as error:
             return NOT_BUILT, str(error) if type(error) is LookupError else _in_a_line(error)
         before = bandattn.call_count()
         try:
-            verdict, detail = _compare(eager, config, inputs)
+            verdict, detail = _compare(default, config, inputs, scenarios)
         except Exception as error:
             return REFUSED if _is_a_refusal(error) else CRASHES, _in_a_line(error)
     warned = any(issubclass(warning.category, NotUsedWarning) for warning in caught)
     if verdict in (*FAULTS, NOT_BUILT):
         return verdict, detail
     if bandattn.call_count() == before:
-        return (NEVER_CALLS, f"and warns: {detail}") if warned else (SILENT, "")
+        differs = "eager differs in " * (verdict == EAGER_DIFFERS)
+        return (NEVER_CALLS, f"and warns: {differs}{detail}") if warned else (SILENT, "")
     partly = "; warns that some layers attend by themselves" * warned
     return verdict, f"{' + '.join(inputs)}: {detail}{partly}"
 
 
-def examine(name):
+def examine(name, scenarios=tuple(SCENARIOS)):
     """Gives the verdict, and a line about it. Random weights that leave a top-k choice tied say
     nothing either way, so they are generated again."""
     register()
     for seed in range(4):
-        verdict, detail = _examine(name, seed)
+        verdict, detail = _examine(name, seed, scenarios)
         if UNSTABLE not in detail:
             break
     return verdict, detail
@@ -154,5 +211,6 @@ def examine_within_limits(name):
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     signal.signal(signal.SIGALRM, give_up)
     signal.alarm(SECONDS)
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    logging.disable()
+    sys.stdout = io.StringIO()  # transformers prints when a model cannot batch
     return examine(name)

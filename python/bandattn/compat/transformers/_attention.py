@@ -1,6 +1,8 @@
 """The attention function that transformers' layers call."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,100 +11,25 @@ from torch.nn import Module
 from ... import attention, merge
 from ..._arguments import MAX_HEAD_SIZE
 from ..._arrays import random_seed
-from ._batching import continuous_batching_inputs, is_continuous_batching
+from ._batching import is_continuous_batching, packed_operands
 from ._keywords import refuse_unknown_tensors
-from ._layers import ignores_is_causal, is_in_a_tower
+from ._loans import operands
 from ._mask import BandMask
-from ._models import wants_weights
-from ._packing import (
-    Options,
-    Sizes,
-    depends_on_position,
-    documents_from_cu_seqlens,
-    documents_from_positions,
-    is_known_to_be_zero,
-    within_documents,
-)
+from ._notices import wants_weights
+from ._packing import Options, is_known_to_be_zero
 from ._selection import (
-    TOKEN_COUNTS,
     SelectionMask,
     block_size_of,
     mask_is_faster,
     selected_keys,
     selection_as_mask,
-    unpadded_keys,
 )
-from ._storage import operands
+from ._tracing import can_read_values
+from ._traits import traits_of_layer
+from ._visibility import apply_both, visible_keys
 
 # Their eager attention applies the sink to the output, and returns the weights without it.
 _WEIGHTS_WITHOUT_SINKS = ("granite_swa", "granitemoe_swa")
-
-
-def _without_a_mask(module: Module, keywords: dict[str, Any]) -> Options:
-    """Options for layers that build no mask. As in transformers' flash-attn path, causal attention
-    aligns bottom-right, unless a block-sparse layer passes the queries' `cache_position`."""
-    causal = keywords.get("is_causal")
-    window = keywords.get("sliding_window")
-    causal = getattr(module, "is_causal", False) if causal is None else causal
-    if not causal or ignores_is_causal(module):
-        return {}
-    slots = keywords.get("cache_position") if keywords.get("block_indices") is not None else None
-    position = {"align": "bottom_right"} if slots is None else {"q_offset": slots[0]}
-    return {"causal": True, "window": window, **position}
-
-
-def _expand_to_batch(name: str, value: Any, batch: int) -> Any:
-    """A mask for one sequence broadcasts over the batch."""
-    per_row = name in ("kv_start", "kv_len", "key_range") and value.shape[0] != batch
-    return value.expand(batch, *value.shape[1:]) if per_row else value
-
-
-def _visible_keys(
-    module: Module, mask: Tensor | None, sizes: Sizes, keywords: dict[str, Any]
-) -> Options:
-    is_cross = getattr(module, "is_cross_attention", False)
-    positions, padding_mask = None if is_cross else keywords.get("position_ids"), None
-    if isinstance(mask, BandMask):
-        options, padding_mask = mask.options(sizes[1], sizes[2]), mask.request.get("attention_mask")
-        if positions is None:
-            positions = mask.positions
-        # Unequal query and key lengths, under a mask that ignores positions, mean cross-attention.
-        is_cross = (
-            mask.band is not None and not depends_on_position(mask.band) and sizes[1] != sizes[2]
-        )
-        if mask.has_documents or is_cross:
-            positions = None
-    elif mask is None:
-        options = _without_a_mask(module, keywords)
-        if (counts := keywords.get(TOKEN_COUNTS)) is not None:
-            padding_mask = unpadded_keys(counts, sizes[2])
-            options["mask"] = padding_mask[:, None, None]
-    elif isinstance(mask, SelectionMask) and mask.materialized is None:
-        options, positions = {}, None  # the lists alone decide what is visible
-    else:  # a user's own 4D mask alone decides what is visible, as in eager attention
-        options, positions = {"mask": mask[..., : sizes[2]]}, None
-    documents = options.pop("documents", None)
-    starts = keywords.get("cu_seq_lens_q")
-    if is_in_a_tower(module):
-        starts = positions = None
-    if starts is not None:
-        options = documents_from_cu_seqlens(options, sizes, starts, keywords.get("cu_seq_lens_k"))
-    elif positions is not None:
-        options = documents_from_positions(options, sizes, positions, padding_mask)
-    if documents is not None:
-        options = within_documents(options, *documents)
-    return {name: _expand_to_batch(name, x, sizes[0]) for name, x in options.items()}
-
-
-def _apply_both(mask: Tensor | None, other: Tensor) -> Tensor:
-    """One mask with the effect of both. Each is bool or additive."""
-    if mask is None:
-        return other
-    if mask.dtype == other.dtype == torch.bool:
-        return mask & other
-    if mask.dtype == torch.bool:
-        mask, other = other, mask
-    return torch.where(other, mask, -torch.inf) if other.dtype == torch.bool else mask + other
 
 
 def _selection(
@@ -120,11 +47,14 @@ def _selection(
         return {} if tokens is None else selected_keys(tokens, 1, query, key)
     options = selected_keys(blocks, block_size_of(module), query, key)
     if tokens is not None:  # a call takes one list for each query
-        options["mask"] = _apply_both(options.get("mask"), selection_as_mask(tokens, 1, query, key))
+        options["mask"] = apply_both(options.get("mask"), selection_as_mask(tokens, 1, query, key))
     return options
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: Options) -> Tensor:
+def _attend(
+    q: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, options: Options
+) -> Tensor:
+    k, v, options = operands(key, value, options)
     if sinks is None or sinks.ndim < 4:
         return attention(q, k, v, sinks=sinks, **options)
     # A sink logit for each token, (B, H, Sq, 1), is a partial result whose output is zero.
@@ -133,13 +63,36 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, options: Opti
     return merge([out, out.new_zeros(()).expand_as(out)], [lse, logits])[0]
 
 
-def _weights(q: Tensor, k: Tensor, sinks: Tensor | None, options: Options) -> Tensor:
+def _attend_as_eager(q: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    """An additive mask hides a key by the lowest finite number. So under it, a query that sees no
+    key gives every key the same weight, where ours and SDPA's result is zero."""
+    k, v, in_place = operands(key, value, options)
+    out, lse = attention(q, k, v, return_lse=True, **in_place)
+    sees_none = lse.isneginf().transpose(1, 2)
+    if can_read_values() and not sees_none.any():
+        return cast(Tensor, out)
+    if q.shape[1] > 1 and not out.requires_grad and "dropout" not in options:  # all rows are alike
+        average = value.mean(2).repeat_interleave(q.shape[2] // value.shape[1], 1)[:, None]
+    else:
+        kept = ("scale", "softcap", "dropout", "seed", "kv_origin")
+        hidden = {name: options[name] for name in kept if name in options}
+        lowest = torch.finfo(torch.float32).min
+        hidden["mask"] = q.new_full((1, 1, 1, 1), lowest, dtype=torch.float32)
+        hidden["q_len"] = (sees_none.any(2).flip(1).cumsum(1) > 0).sum(1)
+        average = _attend(q, key, value, None, hidden)
+    return torch.where(sees_none[..., None], average.to(out.dtype), out)
+
+
+def _may_see_no_key(options: Options) -> bool:
+    mask = options.get("mask")
+    is_bool = mask is not None and mask.dtype == torch.bool
+    return is_bool or "kv_start" in options or "key_blocks" in options
+
+
+def _weights(attend: Callable[..., Tensor], key: Tensor) -> Tensor:
     """(B, H, Sq, Sk), as attention over one-hot values, so that they have gradients."""
-    one_hot = torch.eye(k.shape[1], dtype=k.dtype, device=k.device)
-    parts = [
-        _attend(q, k, columns[:, None].expand(*k.shape[:3], -1), sinks, options)
-        for columns in one_hot.split(MAX_HEAD_SIZE, 1)
-    ]
+    one_hot = torch.eye(key.shape[2], dtype=key.dtype, device=key.device)
+    parts = [attend(x.expand(*key.shape[:3], -1)) for x in one_hot.split(MAX_HEAD_SIZE, 1)]
     return torch.cat(parts, -1).transpose(1, 2).contiguous()
 
 
@@ -164,34 +117,42 @@ def attention_forward(
     if dropout:
         options.update(dropout=dropout, seed=random_seed(query))
     selection = _selection(module, attention_mask, query, key, keywords)
-    masks = [
-        x for x in (selection.pop("mask", None), keywords.get("position_bias")) if x is not None
-    ]
+    selected, bias = selection.pop("mask", None), keywords.get("position_bias")
+    q, traits = query.transpose(1, 2), traits_of_layer(module)
 
-    if is_continuous_batching(keywords):
-        if selection or masks or attention_mask is not None:
+    if is_continuous_batching(keywords) and (
+        traits.batches_without_masks or attention_mask is None
+    ):
+        if selection or any(x is not None for x in (selected, bias, attention_mask)):
             raise ValueError(
-                f"{type(module).__name__} passes a mask, a bias or a selection of keys, and under "
-                'continuous batching bandattn takes none: load with attn_implementation="sdpa"'
+                f"{type(module).__name__} passes a mask, a bias or a selection of keys, which does "
+                'not fit continuous batching: load with attn_implementation="sdpa"'
             )
-        q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-        k, v, form = continuous_batching_inputs(module, k, v, keywords)
-        return _attend(q, k, v, sinks, options | form)[None], None
+        k, v, form = packed_operands(module, key, value, keywords)
+        return attention(q[0], k, v, sinks=sinks, **options, **form)[None], None
 
-    options |= _visible_keys(module, attention_mask, (batch, q_size, key.shape[2]), keywords)
+    options |= visible_keys(module, attention_mask, (batch, q_size, key.shape[2]), keywords)
     if selection and not is_known_to_be_zero(options.get("kv_origin", 0)):
         # Lists count positions, and the model counts from the first key that its cache has kept.
-        masks.append(
-            selection_as_mask(selection["key_blocks"], selection["block_size"][1], query, key)
-        )
+        lists = selection_as_mask(selection["key_blocks"], selection["block_size"][1], query, key)
+        selected = apply_both(selected, lists)
     else:
         options |= selection
-    for mask in masks:
-        options["mask"] = _apply_both(options.get("mask"), mask)
-    q, weights = query.transpose(1, 2), None
+    if selected is not None:
+        options["mask"] = apply_both(options.get("mask"), selected)
+    # SDPA's mask is additive too, once transformers has added a bias to it.
+    averages = (traits.default == "eager" or bias is not None) and _may_see_no_key(options)
+    if bias is not None:
+        options["mask"] = apply_both(options.get("mask"), bias)
+
+    def attend(value: Tensor, sinks: Tensor | None) -> Tensor:
+        if averages and sinks is None:  # a sink takes all the weight of such a query
+            return _attend_as_eager(q, key, value, options)
+        return _attend(q, key, value, sinks, options)
+
+    weights = None
     if keywords.get("output_attentions") or wants_weights():
         family = getattr(getattr(module, "config", None), "model_type", None)
         shown = None if family in _WEIGHTS_WITHOUT_SINKS else sinks
-        weights = _weights(q, key.transpose(1, 2), shown, options)
-    k, v, options = operands(key, value, options)
-    return _attend(q, k, v, sinks, options), weights
+        weights = _weights(partial(attend, sinks=shown), key)
+    return attend(value, sinks), weights

@@ -12,20 +12,21 @@ from ._tracing import can_read_values, require
 MaskFunction = Callable[..., Any]
 
 
-def _terms(mask_function: MaskFunction) -> Iterator[tuple[object, dict[str, Any]]]:
-    """Takes `and_masks` apart: yields the code and the captured values of each mask function."""
-    if not inspect.isfunction(mask_function):
-        yield None, {}
-        return
-    cells = (cell.cell_contents for cell in mask_function.__closure__ or ())
-    captured = dict(zip(mask_function.__code__.co_freevars, cells, strict=True))
-    if mask_function.__code__ is known.AND:
-        for term in captured["mask_functions"]:
+def _captured(function: Any) -> dict[str, Any]:
+    cells = (cell.cell_contents for cell in function.__closure__ or ())
+    return dict(zip(function.__code__.co_freevars, cells, strict=True))
+
+
+def _terms(mask_function: Any) -> Iterator[tuple[object, MaskFunction]]:
+    """Takes `and_masks` apart: yields each mask function, after its code."""
+    code = mask_function.__code__ if inspect.isfunction(mask_function) else None
+    if code is known.AND:
+        for term in _captured(mask_function)["mask_functions"]:
             yield from _terms(term)
     else:
-        yield mask_function.__code__, captured
-    if mask_function.__code__ is known.BY_POSITION:
-        yield from _terms(captured["mask_function"])
+        yield code, mask_function
+    if code is known.BY_POSITION:
+        yield from _terms(_captured(mask_function)["mask_function"])
 
 
 def _padding(padding_mask: torch.Tensor, origin: int, size: int) -> dict[str, Any]:
@@ -42,7 +43,7 @@ def _padding(padding_mask: torch.Tensor, origin: int, size: int) -> dict[str, An
 
 
 def band_of(
-    mask_function: MaskFunction,
+    mask_function: MaskFunction | None,
     padding_mask: torch.Tensor | None,
     q_offset: Any,
     origin: int,
@@ -51,9 +52,14 @@ def band_of(
     """Options for `attention` that hide the same keys, or None if the mask function is not a known
     band. Packed documents that transformers has found are returned under "documents", with their
     positions."""
+    terms = list(_terms(mask_function))
+    # Checked first, since the compiler cannot call a closure whose values we have read.
+    if not all(any(code is x for x in known.TERMS) for code, _ in terms):
+        return None
     band = {} if padding_mask is None else _padding(padding_mask, origin, size)
     lefts, rights, documents, positions = [], [], None, None
-    for code, captured in _terms(mask_function):
+    for code, function in terms:
+        captured = _captured(function)
         if code is known.CAUSAL:
             rights.append(0)
         elif code is known.WINDOW and captured["sliding_window"] > 0:

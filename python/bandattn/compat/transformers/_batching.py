@@ -1,12 +1,16 @@
-"""Continuous batching: packed queries over packed keys, or in decode over the paged cache."""
+"""Continuous batching: packed queries over packed keys, or in decode over the paged cache.
+
+A model that may depend on its masks gets them from transformers instead, as under SDPA.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from ... import append
-from ._private import ALLOCATORS, is_ours, layers_by_type
+from ._pages import PagedStates
+from ._private import has_block_tables, is_ours, layers_by_type
+from ._traits import traits_of
 
 
 def allow_bandattn(
@@ -17,12 +21,20 @@ def allow_bandattn(
         switch(manager, model, *rest, **keywords)
 
 
+def ask_for_masks(check: Callable[..., bool], config: Any, *rest: Any, **keywords: Any) -> bool:
+    """Wraps the check that gives masks only to eager attention and SDPA."""
+    if is_ours(config):
+        return not traits_of(config).batches_without_masks
+    return check(config, *rest, **keywords)
+
+
 def allow_block_table(check: Callable[..., None], config: Any, *rest: Any, **keywords: Any) -> None:
     """Wraps the check that gives a block table only to flash-attn on a GPU."""
     paged = (
         is_ours(config)
+        and traits_of(config).batches_without_masks
         and getattr(config, "kv_lora_rank", None) is None  # such layers cache latents, not keys
-        and all(ALLOCATORS[kind].supports_block_table for kind in layers_by_type(config))
+        and has_block_tables(config)
     )
     if not paged:
         check(config, *rest, **keywords)
@@ -32,31 +44,29 @@ def is_continuous_batching(keywords: dict[str, Any]) -> bool:
     return "write_index" in keywords
 
 
-def continuous_batching_inputs(
-    layer: Any, k: Tensor, v: Tensor, keywords: dict[str, Any]
+def packed_operands(
+    layer: Any, key: Tensor, value: Tensor, keywords: dict[str, Any]
 ) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """Takes (T, Hk, D) tensors, and gives the keys, values and options for `attention`."""
-    starts, key_starts = keywords["cu_seq_lens_q"], keywords["cu_seq_lens_k"]
-    if not isinstance(key_starts, Tensor):
-        raise ValueError(
-            f"{type(layer).__name__} does not hand its keywords to the paged cache, so it cannot "
-            "run under continuous batching"
-        )
-    # The cache and eager attention's mask take the window from the config too.
-    sliding = layer.layer_idx in layers_by_type(layer.config).get("sliding_attention", ())
+    """Takes (1, Hk, T, D) states, and gives the keys, values and options for `attention`."""
+    # The cache and eager attention's mask take the kind of layer from the config too.
+    kinds = layers_by_type(layer.config)
+    kind = next(kind for kind, layers in kinds.items() if layer.layer_idx in layers)
+    key_starts = keywords["cu_seq_lens_k"]
+    if isinstance(key_starts, dict):  # the cache has not seen this layer's keywords
+        key_starts = key_starts[kind]
     options = {
         "causal": True,
-        "window": layer.config.sliding_window if sliding else None,
+        "window": layer.config.sliding_window if kind == "sliding_attention" else None,
         "align": "bottom_right",
-        "cu_seqlens_q": starts,
+        "cu_seqlens_q": keywords["cu_seq_lens_q"],
     }
-    table = keywords.get("block_table")
-    if table is None:
-        return k, v, options | {"cu_seqlens_k": key_starts}
-    # With a block table, writing the new keys is left to the attention function.
-    k_cache, v_cache, kv_len = keywords["k_cache"], keywords["v_cache"], key_starts.diff()
-    at = kv_len - starts.diff()
-    # The pools are shifted views of one buffer, which a single call would refuse as overlapping.
-    for pool, new in ((k_cache, k), (v_cache, v)):
-        append(pool, None, new, None, at=at, cu_seqlens=starts, block_table=table)
-    return k_cache, v_cache, options | {"block_table": table, "kv_len": kv_len}
+    if (
+        isinstance(key, PagedStates)
+        and isinstance(value, PagedStates)
+        and key.materialized is None
+        and value.materialized is None
+    ):
+        paging = {"block_table": key.table, "kv_len": key_starts.diff()}
+        return key.pool, value.pool, options | paging
+    k, v = (x[0].transpose(0, 1) for x in (key, value))
+    return k, v, options | {"cu_seqlens_k": key_starts}

@@ -10,6 +10,7 @@ from ..._torch_private import make_subclass, no_subclass_overrides, tree_map
 from ._tracing import can_read_values, require
 
 _NAN = torch.full((), torch.nan, device="cpu")
+_UNWRITTEN = 3
 _METADATA = (
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
     *(getattr(Tensor, name).__get__ for name in ("requires_grad", "is_cuda", "is_meta", "layout")),
@@ -44,8 +45,12 @@ class LazyTensor(Tensor):
     @classmethod
     def placeholder(cls, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Self:
         # Underneath is one NaN, so code that gets around __torch_function__ cannot go unnoticed.
-        element = torch.full((), torch.nan, dtype=dtype, device=device)
-        metadata = element.as_strided(shape, [0] * len(shape))  # compilers refuse a write to this
+        if dtype == torch.bool:  # it has no NaN, but no write leaves this byte
+            element = torch.full((), _UNWRITTEN, dtype=torch.uint8, device=device)
+        else:
+            element = torch.full((), torch.nan, dtype=dtype, device=device)
+        beneath = element.view(dtype) if dtype == torch.bool else element
+        metadata = beneath.as_strided(shape, [0] * len(shape))  # compilers refuse a write to this
         lazy: Self
         if torch.compiler.is_dynamo_compiling():
             lazy = metadata.as_subclass(cls)
@@ -57,7 +62,7 @@ class LazyTensor(Tensor):
     def check_unwritten(self) -> None:
         if torch.compiler.is_dynamo_compiling():  # it skips __torch_function__ for `lazy[...] = x`
             require(
-                self.element.isnan(),
+                self.element.isnan() | (self.element == _UNWRITTEN),
                 "the model assigns to elements of its attention mask, which bandattn cannot follow "
                 "under torch.compile: clone the mask first, or use masked_fill",
             )

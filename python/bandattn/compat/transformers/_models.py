@@ -1,113 +1,110 @@
-"""Inspects each model that is loaded with bandattn, and warns if its attention runs elsewhere."""
+"""Prepares a model for bandattn when it is loaded, switched, copied or unpickled."""
 
+import copyreg
 import sys
-import threading
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.nn import Module
-from transformers import PreTrainedModel
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-from ... import call_count
-from ._layers import has_own_attention, mark_layers, uses_attention_interface
+from ._notices import ForwardHooks, limit_switches_to_one_call, warn_not_used
 from ._private import NAME, is_ours
 from ._selection import defer_selection_masks, pass_token_counts, selects_blocks
-
-# The model types in which some layer has its own attention code, and those in which some layer goes
-# through transformers' AttentionInterface, and so reaches bandattn.
-_with_own_attention: set[str] = set()
-_with_attention_interface: set[str] = set()
+from ._traits import Traits, find_traits, remember, traits_of
 
 
-class NotUsedWarning(UserWarning):
-    """A model was loaded with `attn_implementation="bandattn"`, but has its own attention code."""
-
-
-def has_only_own_attention(config: Any) -> bool:
-    family = getattr(config, "model_type", None)
-    return family in _with_own_attention and family not in _with_attention_interface
-
-
-def _submodules(module: Module) -> Iterator[Module]:
-    """The modules below this one, down to the next models."""
+def _submodules(module: Module, config: Any = None) -> Iterator[Module]:
+    """The modules below this one, down to the next models that do not have this config."""
     for child in module.children():
-        yield child
-        if not isinstance(child, PreTrainedModel):
-            yield from _submodules(child)
+        if not isinstance(child, PreTrainedModel) or child.config is config:
+            yield child
+            yield from _submodules(child, config)
 
 
-class _Running(threading.local):
-    def __init__(self) -> None:
-        # The outermost model whose running forward pass was asked for `output_attentions`.
-        self.weights_for: Module | None = None
+def _adopt(config: Any, traits: Traits) -> None:
+    remember(config, traits)
+    copyreg.pickle(type(config), _reduce_config)
+    for name in traits.modules:
+        defer_selection_masks(name)
+        limit_switches_to_one_call(name)
 
 
-_running = _Running()
+def _reduce_config(config: Any) -> Any:
+    """A model and each of its layers hold a config, so it carries what a new process lacks."""
+    reduced = config.__reduce_ex__(2)
+    if not is_ours(config) or torch.compiler.is_compiling():  # a graph may copy a config
+        return reduced
+    return _rebuild_config, (traits_of(config), *reduced[:2]), *reduced[2:]
 
 
-def wants_weights() -> bool:
-    """Many models do not pass `output_attentions` on to their attention function."""
-    return _running.weights_for is not None
+def _rebuild_config(traits: Traits, build: Callable[..., Any], arguments: Any) -> Any:
+    from . import register  # it imports this module
+
+    if NAME not in AttentionInterface():  # a copy must not undo what the program has registered
+        register()
+    config = build(*arguments)
+    _adopt(config, traits)
+    return config
 
 
-class _ForwardHooks:
-    """Track `output_attentions`, and warn if the first forward pass never calls bandattn."""
+def is_in_a_tower(layer: Module) -> bool:
+    """A vision or audio tower may be handed the lengths and positions of the model's text."""
+    return getattr(layer, "bandattn_in_tower", False)
 
-    def __init__(self) -> None:
-        self.must_check_usage = True
-        self.calls_before = 0
 
-    def before(self, model: PreTrainedModel, arguments: Any, keywords: dict[str, Any]) -> None:
-        asked = keywords.get("output_attentions") or model.config.output_attentions
-        if asked and not wants_weights():
-            _running.weights_for = model
-        if not torch.compiler.is_compiling():
-            self.calls_before = call_count()
-
-    def after(self, model: PreTrainedModel, arguments: Any, result: Any) -> None:
-        if _running.weights_for is model:
-            _running.weights_for = None
-        if torch.compiler.is_compiling() or result is None or not self.must_check_usage:
-            return
-        self.must_check_usage = False
-        if is_ours(model.config) and call_count() == self.calls_before:
-            warnings.warn(
-                f'{type(model).__name__} was loaded with attn_implementation="bandattn", and its '
-                "forward pass never called bandattn",
-                NotUsedWarning,
-                stacklevel=1,
-            )
+def _mark_towers(model: PreTrainedModel) -> None:
+    text = getattr(model.config, "text_config", None)
+    for part in model.modules() if text is not None else ():
+        config = getattr(part, "config", text)
+        if type(config) is not type(text) and not getattr(part, "is_causal", False):
+            vars(part)["bandattn_in_tower"] = True
 
 
 def _add_hooks(model: PreTrainedModel) -> None:
-    if hasattr(model, "bandattn_hooks"):
-        return
-    hooks = _ForwardHooks()
-    vars(model)["bandattn_hooks"] = hooks
-    model.register_forward_pre_hook(hooks.before, with_kwargs=True)
-    model.register_forward_hook(hooks.after, always_call=True)
-    parts = list(_submodules(model))
-    mark_layers(model, parts)
-    for part in parts:
+    for part in model.modules():
         if hasattr(part, "bandattn_hooks"):  # a submodel, such as a projector, may not attend
             vars(part)["bandattn_hooks"].must_check_usage = False
-        if selects_blocks(part):
-            part.register_forward_pre_hook(pass_token_counts, with_kwargs=True)
-    kinds: set[Any] = {type(part) for part in parts}
-    for kind in kinds:
-        defer_selection_masks(kind.__module__)
-    if any(uses_attention_interface(kind) for kind in kinds):
-        _with_attention_interface.add(model.config.model_type)
-    if own := sorted(kind.__name__ for kind in kinds if has_own_attention(kind)):
-        _with_own_attention.add(model.config.model_type)
-        warnings.warn(
-            f'{type(model).__name__} was loaded with attn_implementation="bandattn", but it '
-            f"attends by itself in {', '.join(own)}: those layers do not run on bandattn",
-            NotUsedWarning,
-            stacklevel=1,
+    vars(model)["bandattn_hooks"] = ForwardHooks(model)
+    _mark_towers(model)
+    parts = list(_submodules(model))
+    for part in filter(selects_blocks, parts):
+        part.register_forward_pre_hook(pass_token_counts, with_kwargs=True)
+    own = {type(part).__name__ for part in parts} & {*traits_of(model.config).own_attention}
+    if own:
+        layers = ", ".join(sorted(own))
+        warn_not_used(
+            model, f"but it attends by itself in {layers}: those layers do not run on bandattn"
         )
+
+
+def _prepare(model: PreTrainedModel) -> None:
+    # Whatever its implementation, since programs also choose ours by assigning to the config.
+    parts = list(_submodules(model, model.config))
+    traits = find_traits(model, parts)
+    configs = {id(x): x for x in (getattr(part, "config", None) for part in (model, *parts))}
+    for config in configs.values():
+        if isinstance(config, PreTrainedConfig):
+            _adopt(config, traits)
+    for part in parts:
+        if hasattr(part, "bandattn_hooks"):  # one notice is enough for a config
+            vars(part)["bandattn_hooks"].must_check_choice = False
+    if hasattr(model, "bandattn_hooks"):
+        vars(model)["bandattn_hooks"].must_check_choice = is_ours(model.config)
+    elif is_ours(model.config):
+        _add_hooks(model)
+
+
+def prepare_models(
+    method: Callable[..., None], model: PreTrainedModel, *rest: Any, **keywords: Any
+) -> None:
+    """Wraps `post_init` and `set_attn_implementation`. Of the models that share a config, the
+    outermost one chooses the default implementation, so it comes last."""
+    method(model, *rest, **keywords)
+    for part in reversed(list(model.modules())):
+        if isinstance(part, PreTrainedModel):
+            _prepare(part)
 
 
 def add_to_attention_classes(
@@ -121,13 +118,3 @@ def add_to_attention_classes(
             if name.endswith("ATTENTION_CLASSES") and "eager" in table:
                 table.setdefault(NAME, table["eager"])
     return chosen
-
-
-def hook_models(
-    method: Callable[..., None], model: PreTrainedModel, *rest: Any, **keywords: Any
-) -> None:
-    """Wraps `post_init` and `set_attn_implementation`."""
-    method(model, *rest, **keywords)
-    for part in reversed(list(model.modules())):
-        if isinstance(part, PreTrainedModel) and is_ours(part.config):
-            _add_hooks(part)

@@ -12,11 +12,6 @@ Options = dict[str, Any]
 Sizes = tuple[int, int, int]  # B, Sq, Sk
 
 _MAX_POSITION = 2**31 - 1
-_HOW_TO_DISAMBIGUATE = (
-    "Say which you mean with cu_seq_lens_q and cu_seq_lens_k: the cumulative lengths of the "
-    "documents, or those of the whole rows for one sequence in each. A 4D attention_mask also "
-    "says it"
-)
 _CU_SEQLENS_RULE = (
     "cu_seq_lens_q and cu_seq_lens_k must cover the tokens. They must be those of the whole rows, "
     "or else in causal or windowed attention be equal, with nothing cached before them"
@@ -25,7 +20,7 @@ _has_warned = False
 
 
 class PackingWarning(UserWarning):
-    """Positions restart in a call where eager attention would not keep the documents apart."""
+    """Positions restart in a call that flash_attention_2 splits, and SDPA does not."""
 
 
 def depends_on_position(options: Options) -> bool:
@@ -72,55 +67,29 @@ def _warn_once() -> None:
     if not _has_warned:
         _has_warned = True
         warnings.warn(
-            "position_ids restart within a row, so bandattn keeps the documents apart. Eager "
-            f"attention would take this row for one sequence. {_HOW_TO_DISAMBIGUATE}",
+            "position_ids restart within a single unpadded row, so bandattn keeps the documents "
+            "apart, as flash_attention_2 does. Eager attention and SDPA would take this row for "
+            "one sequence. To choose, give cu_seq_lens_q and cu_seq_lens_k: the cumulative lengths "
+            "of the documents, or those of the whole row",
             PackingWarning,
             stacklevel=1,
         )
 
 
 def documents_from_positions(
-    options: Options, sizes: Sizes, positions: Tensor, padding_mask: Tensor | None
+    options: Options, sizes: Sizes, positions: Tensor, applies: Tensor | bool
 ) -> Options:
-    """Finds packed documents from `position_ids`. In a row whose positions decrease somewhere, a
-    document starts at each real token that has the row's lowest position. Any other row is one
-    sequence.
-
-    transformers itself looks for documents only in a call with neither a cache nor a padding mask.
-    """
-    batch, sq, _ = sizes
-    if sq < 2 or positions.shape not in ((1, sq), (batch, sq)):
+    """Finds packed documents in a single row, if `applies`. Where its positions decrease somewhere,
+    a document starts at each token that has the lowest one. A row that follows cached tokens is one
+    sequence, since flash_attention_2 has no result for it."""
+    if positions.shape != (1, sizes[1]):
         return options
-    if can_read_values() and positions.diff().min() >= 0:  # the usual case, in every layer
-        return options
-    positions, past = positions.expand(batch, sq), _past_length(options, sizes)
-    if padding_mask is None:
-        padding_mask = torch.ones_like(positions, dtype=torch.bool)
-    else:
-        index = torch.arange(sq, device=padding_mask.device) + past
-        padding_mask = padding_mask[:, index.clamp(0, padding_mask.shape[1] - 1)].bool()
-    highest = positions.masked_fill(~padding_mask, -_MAX_POSITION).cummax(-1).values
-    decreases = padding_mask & (positions < highest)
-    if not is_known_to_be_zero(past):
-        require(
-            ~(decreases & (positions == 0)).any(),
-            "position_ids restart in a call that may have cached tokens, and bandattn cannot see "
-            f"which document those belong to. {_HOW_TO_DISAMBIGUATE}",
-        )
-        return options
-
-    lowest = positions.masked_fill(~padding_mask, _MAX_POSITION).amin(-1, keepdim=True)
-    restarts = (
-        padding_mask
-        & (positions == lowest)
-        & (padding_mask.cumsum(-1) > 1)
-        & decreases.any(-1, keepdim=True)
-    )
+    is_packed = (positions.diff() < 0).any() & applies & (_past_length(options, sizes) == 0)
     if can_read_values():
-        if not restarts.any():
+        if not is_packed:
             return options
         _warn_once()
-    return within_documents(options, restarts.cumsum(-1))
+    return within_documents(options, (is_packed & (positions == positions.min())).cumsum(-1))
 
 
 def documents_from_cu_seqlens(

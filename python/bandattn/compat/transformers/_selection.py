@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ._lazy import LazyTensor
 from ._packing import Options
-from ._private import SELECTION_MASK, is_ours, wrap
+from ._private import SELECTION, SELECTION_MASK, is_ours
 
 TOKEN_COUNTS = "bandattn_token_counts"
 
@@ -49,7 +49,7 @@ def _defer_mask(
 def defer_selection_masks(module_name: str) -> None:
     """A model's module imports the function by name, so it is wrapped there."""
     if hasattr(sys.modules.get(module_name), SELECTION_MASK):
-        wrap(f"{module_name}:{SELECTION_MASK}", _defer_mask)
+        SELECTION.wrap(f"{module_name}:{SELECTION_MASK}", _defer_mask)
 
 
 def _with_heads(blocks: Tensor) -> Tensor:

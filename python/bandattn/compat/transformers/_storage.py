@@ -2,17 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from ... import append, dequantize
 from ..._formats import BLOCK_CHANNELS, FORMATS
+from ..._torch_private import shares_memory
 from ..._types import BlockFormat
-from ._lazy import LazyTensor
 
 SCALED = (torch.int8, torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+class StoredAs(NamedTuple):
+    dtype: torch.dtype | None
+    k_format: BlockFormat | None
+    v_format: BlockFormat | None
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,10 @@ class Storage:
         scale = None if self.scale is None else function(self.scale)
         return replace(self, data=function(self.data), scale=scale)
 
+    def unshared(self) -> Self:
+        """This storage, or a copy if a view of it is still alive."""
+        return self.map(torch.clone) if shares_memory(self.data) else self
+
     def in_order(self, begin: int, end: int) -> Self:
         """A copy of the positions [begin, end) of a ring."""
         slots = torch.arange(begin, end) % self.data.shape[1]
@@ -75,8 +85,25 @@ class Storage:
         wide = dequantize(self.data, format=self.format, scale=self.scale)
         return wide.to(self.dtype).transpose(1, 2)
 
+    def overwrite(self, states: Tensor, positions: range) -> None:
+        """Stores the rows of a model's states that differ from what their slots hold. The others
+        keep their bits, which quantising them again might not."""
+        count = self.data.shape[1]
+        kept = positions[-count:]
+        states = states.detach()[:, :, len(positions) - len(kept) :]
+        changed = (states != self.in_order(kept.start, kept.stop).floats()).any(-1).transpose(1, 2)
+        if not changed.any():
+            return
+        new = self.in_order(kept.start, kept.stop)
+        scales: dict[str, Any] = {"k_scale": new.scale, "compute_k_scale": new.scale is not None}
+        append(new.data, None, states.transpose(1, 2), None, at=0, k_format=self.format, **scales)
+        rows, tokens, heads = changed.nonzero(as_tuple=True)
+        for old, written in ((self.data, new.data), (self.scale, new.scale)):
+            if old is not None and written is not None:
+                old[rows, (kept.start + tokens) % count, heads] = written[rows, tokens, heads]
 
-def _options(keys: Storage, values: Storage) -> dict[str, Any]:
+
+def options_of(keys: Storage, values: Storage) -> dict[str, Any]:
     formats = {"k_format": keys.format, "v_format": values.format}
     return {**formats, "k_scale": keys.scale, "v_scale": values.scale}
 
@@ -91,52 +118,6 @@ def store(storages: list[Storage], keys: Tensor, values: Tensor, **where: Any) -
         values.transpose(1, 2),
         compute_k_scale=k_cache.scale is not None,
         compute_v_scale=v_cache.scale is not None,
-        **_options(k_cache, v_cache),
+        **options_of(k_cache, v_cache),
         **where,
     )
-
-
-class CachedStates(LazyTensor):
-    """A quantised storage, or some positions of a ring. To model code it looks like a
-    (B, Hk, tokens, D) tensor of floats, with the tokens in order."""
-
-    storage_of_states: Storage
-    ring: range | None
-
-    @classmethod
-    def of(cls, storage: Storage, ring: range | None = None) -> Self:
-        batch, slots, heads, _ = storage.data.shape
-        shape = batch, heads, slots if ring is None else len(ring), storage.dim
-        states = cls.placeholder(shape, storage.dtype, storage.data.device)
-        states.storage_of_states, states.ring = storage, ring
-        return states
-
-    def in_order(self) -> Storage:
-        storage, ring = self.storage_of_states, self.ring
-        return storage if ring is None else storage.in_order(ring.start, ring.stop)
-
-    def build(self) -> Tensor:
-        return self.in_order().floats()
-
-
-def states_of(storages: list[Storage], ring: range | None = None) -> tuple[Tensor, Tensor]:
-    """What a layer of the cache gives the model."""
-    lazy = ring is not None or any(x.is_quantized for x in storages)
-    keys, values = (CachedStates.of(x, ring) if lazy else x.floats() for x in storages)
-    return keys, values
-
-
-def operands(
-    keys: Tensor, values: Tensor, options: dict[str, Any]
-) -> tuple[Tensor, Tensor, dict[str, Any]]:
-    """The k, v and options with which `attention` reads a model's states, in place if it can."""
-    if not (isinstance(keys, CachedStates) and isinstance(values, CachedStates)) or (
-        keys.materialized is not None or values.materialized is not None  # and so maybe written
-    ):
-        return keys.transpose(1, 2), values.transpose(1, 2), options
-    if keys.ring is not None and options.get("kv_origin") == keys.ring.start:
-        k, v = keys.storage_of_states, values.storage_of_states
-        options = {"kv_len": keys.ring.stop, **options, "ring": True}
-    else:
-        k, v = keys.in_order(), values.in_order()
-    return k.data, v.data, options | _options(k, v)
