@@ -2,13 +2,14 @@
 #include <math.h>
 
 #include "attention_inputs.h"
+#include "doubts.h"
 #include "kernels.h"
 #include "present.h"
 
 enum { Y, PRESENT_K, PRESENT_V, SCORES, OUTPUTS };
 
 typedef struct kernel {
-    OrtKernelImpl base;
+    node_kernel base;
     attributes attributes;
     bool wanted[OUTPUTS];
 } kernel;
@@ -86,7 +87,7 @@ static OrtStatus *set_query_offsets(run *r, int64_t keys) {
 static OrtStatus *describe_call(run *r) {
     const attributes *a = &r->kernel->attributes;
     r->args = (bandattn_args){sizeof r->args, .q = r->in.q, .band = &r->band, .scale = a->scale,
-                              .softcap = a->softcap};
+                              .softcap = a->softcap > 0 ? a->softcap : 0};
     r->band = (bandattn_band){sizeof r->band, .causal = a->causal != 0};
     if (a->left >= 0) r->band.left = bandattn_int_of(a->left);
     if (a->right >= 0 && !a->causal) r->band.right = bandattn_int_of(a->right);
@@ -106,8 +107,12 @@ static OrtStatus *write_output(run *r) {
     TRY(make_output(r->node->context, Y, r->in.rank == 3 ? shape_3d : shape_4d, r->in.rank, &y));
     r->args.out = r->in.rank == 3 ? bandattn_tensor4(y.data, r->in.q.dtype, q[0], q[1], q[2], v_dim)
                                   : heads_first(y.data, r->in.q.dtype, shape_4d);
-    if (in_float64(r)) return checked(r->node, bandattn_reference(&r->args, &r->node->error));
-    return CALL(r->node, bandattn_attention, &r->args);
+    /* The runtime gives zeros for a row that is masked with its type's lowest number, and in f16 it
+     * rounds away the scores of any row that is masked far down. */
+    const row_rules rules = {true, .lowest_lse =
+                                       r->in.q.dtype == BANDATTN_F16 ? -0x1p10f : SWAMPS_SCORES};
+    TRY(attend_and_doubt(r->node, &r->args, rules, in_float64(r)));
+    return doubt_hidden_keys(r->node, &r->args);
 }
 
 /* NULL for a type that has none. */
@@ -144,35 +149,42 @@ static OrtStatus *write_scores(const run *r) {
         args.k.shape[1] = r->in.total;
     }
     if (mode == PRODUCTS) args.softcap = 0;
-    bandattn_tensor matrix = bandattn_tensor_of(scores.data, args.q.dtype, 4, shape);
-    matrix.shape[3] = args.k.shape[1];
-    if (matrix.shape[3] < r->in.total)
+    TRY(doubt_operand(r->node, &args.q));
+    TRY(doubt_operand(r->node, &args.k));
+    bandattn_tensor weights = bandattn_tensor_of(scores.data, args.q.dtype, 4, shape);
+    weights.shape[3] = args.k.shape[1];
+    if (weights.shape[3] < r->in.total)
         fill_masked_scores(&scores, args.q.dtype, mode == AFTER_SOFTMAX);
     const int32_t kind = mode == AFTER_SOFTMAX ? BANDATTN_PROBABILITIES : BANDATTN_SCORES;
-    return checked(r->node, bandattn_weights(&args, kind, &matrix, &r->node->error));
+    return checked(r->node, bandattn_weights(&args, kind, &weights, &r->node->error));
+}
+
+/* Where the runtime's answer depends on its opset or departs from the standard, or else NULL. */
+static const char *doubt_of_node(const run *r) {
+    const attributes *a = &r->kernel->attributes;
+    const int32_t softmax = dtype_of((ONNXTensorElementDataType)a->softmax_precision);
+    if ((a->scale.given && a->scale.value <= 0) || !(a->softcap >= 0))
+        return "the scale or the softcap is not positive";
+    if (element_size(softmax) < sizeof(float) && softmax != r->in.q.dtype)
+        return "softmax_precision rounds the scores";
+    if (a->causal && r->in.q.shape[1] == 1 && r->in.past && r->in.k.shape[1] > 1)
+        return "one causal query follows a past, and comes with several keys";
+    return NULL;
 }
 
 static OrtStatus *attend(node_run *node, const void *own) {
     run r = {.kernel = own, .node = node};
     TRY(read_inputs(node->context, &r.kernel->attributes, &r.in));
+    node->doubt = doubt_of_node(&r);
     TRY(describe_call(&r));
     TRY(write_output(&r));
     return r.kernel->wanted[SCORES] ? write_scores(&r) : NULL;
 }
 
-static OrtStatus *compute(OrtKernelImpl *base, OrtKernelContext *context) {
-    return run_node(context, attend, base);
-}
-
-OrtStatus *create_attention(void *state, const OrtKernelInfo *info, OrtKernelImpl **result) {
-    (void)state;
-    kernel k = {.base.Compute = compute};
+OrtStatus *create_attention(const OrtKernelInfo *info, node_kernel **result) {
+    kernel k = {.base.function = attend};
     TRY(read_attributes(info, &k.attributes));
-    size_t outputs;
-    TRY(ort->KernelInfo_GetOutputCount(info, &outputs));
-    for (size_t n = 0, size; n < outputs && n < OUTPUTS; n++) {
-        TRY(ort->KernelInfo_GetOutputName(info, n, NULL, &size));
-        k.wanted[n] = size > 1; /* one that is skipped has an empty name */
-    }
+    for (size_t n = 0; n < OUTPUTS; n++)
+        k.wanted[n] = has_output(info, n);
     return copy_kernel_to_heap(&k, sizeof k, result);
 }

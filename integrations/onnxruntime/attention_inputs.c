@@ -6,6 +6,8 @@ static bool is_float_type(int64_t type) {
 }
 
 static OrtStatus *check_attributes(const attributes *a) {
+    if (a->causal != 0 && a->causal != 1)
+        return invalid("is_causal is " I64 ": it must be 0 or 1", a->causal);
     if (a->left < -1 || a->right < -1)
         return invalid("left_window_size is " I64 " and right_window_size is " I64
                        ": each must be at least 0, or -1 for no bound",
@@ -29,10 +31,8 @@ OrtStatus *read_attributes(const OrtKernelInfo *info, attributes *a) {
     float number;
     if (succeeded(ort->KernelInfoGetAttribute_float(info, "scale", &number)))
         a->scale = bandattn_real_of(number);
-    if (succeeded(ort->KernelInfoGetAttribute_float(info, "softcap", &number)) && number > 0)
-        a->softcap = number;
-    TRY(ort->KernelInfo_GetOperatorSinceVersion(info, &a->opset));
-    return check_attributes(a);
+    a->softcap = float_attribute(info, "softcap", 0);
+    return ort->KernelInfo_GetOperatorSinceVersion(info, &a->opset);
 }
 
 /* Q, K or V, in either layout. `heads` is the attribute that `attribute` names. */
@@ -80,9 +80,24 @@ static OrtStatus *read_lengths(const value *x, inputs *in) {
     return NULL;
 }
 
+static OrtStatus *check_mask(const inputs *in) {
+    const value *mask = &in->mask;
+    const int64_t *q = in->q.shape, sizes[] = {q[0], q[2], q[1]};
+    if (mask->rank > 4 || (mask->rank && mask->shape[mask->rank - 1] > in->total))
+        return invalid("attn_mask must have rank 4 or less, and at most " I64
+                       " keys on its last axis",
+                       in->total);
+    for (size_t axis = 0; axis + 1 < mask->rank; axis++)
+        if (mask->shape[axis] != 1 && mask->shape[axis] != sizes[axis + 4 - mask->rank])
+            return invalid("attn_mask has " I64 " on axis %zu: it must have 1 or " I64,
+                           mask->shape[axis], axis, sizes[axis + 4 - mask->rank]);
+    return NULL;
+}
+
 OrtStatus *read_inputs(const OrtKernelContext *context, const attributes *a, inputs *in) {
     enum { Q, K, V, MASK, PAST_K, PAST_V, LENGTHS, INPUTS };
     value x[INPUTS];
+    TRY(check_attributes(a));
     TRY(get_inputs(context, INPUTS, x));
     *in = (inputs){.rank = x[Q].rank, .mask = x[MASK]};
     if (x[PAST_K].given != x[PAST_V].given)
@@ -98,6 +113,7 @@ OrtStatus *read_inputs(const OrtKernelContext *context, const attributes *a, inp
     TRY(split_heads("V", &x[V], in->rank, "kv_num_heads", a->kv_heads, &in->v));
     if (memcmp(in->k.shape, in->v.shape, 3 * sizeof *in->k.shape) != 0)
         return invalid("K and V differ in their batch size, length or number of heads");
+    if (in->q.shape[0] != in->k.shape[0]) return invalid("Q and K differ in their batch size");
     if (in->k.shape[2] < 1 || in->q.shape[2] % in->k.shape[2])
         return invalid("Q has " I64 " heads and K has " I64 ": the second must divide the first",
                        in->q.shape[2], in->k.shape[2]);
@@ -107,9 +123,6 @@ OrtStatus *read_inputs(const OrtKernelContext *context, const attributes *a, inp
         TRY(read_past("past_value", &x[PAST_V], &in->v, in->past, &in->past_v));
     }
     in->total = in->past + in->k.shape[1];
-    if (in->mask.rank > 4 || (in->mask.rank && in->mask.shape[in->mask.rank - 1] > in->total))
-        return invalid("attn_mask must have rank 4 or less, and at most " I64
-                       " keys on its last axis",
-                       in->total);
+    TRY(check_mask(in));
     return x[LENGTHS].given ? read_lengths(&x[LENGTHS], in) : NULL;
 }

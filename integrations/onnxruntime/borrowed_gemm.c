@@ -70,14 +70,7 @@ static OrtStatus *create_session(borrowed_gemm *gemm, OrtSessionOptions *options
     TRY(ort->AddCustomOpDomain(options, gemm->domain));
     TRY(ort->SetIntraOpNumThreads(options, 1));
     TRY(ort->SetSessionGraphOptimizationLevel(options, ORT_DISABLE_ALL));
-    /* This is the process's one environment, which outlives the session that loaded us. To keep
-     * the last reference would unload the plug-in from inside its own code. */
-    OrtEnv *env;
-    TRY(ort->CreateEnv(ORT_LOGGING_LEVEL_WARNING, NAME, &env));
-    OrtStatus *status =
-        ort->CreateSessionFromArray(env, model, sizeof model - 1, options, &gemm->session);
-    ort->ReleaseEnv(env);
-    return status;
+    return create_own_session(model, sizeof model - 1, options, &gemm->session);
 }
 
 bool borrow_gemm(borrowed_gemm *gemm) {

@@ -2,6 +2,8 @@
 #include "provider.h"
 #include "run.h"
 
+static const char *runtime_version;
+
 #pragma GCC diagnostic ignored "-Wunused-parameter" /* the runtime fixes these signatures */
 // NOLINTBEGIN(misc-unused-parameters)
 
@@ -11,7 +13,7 @@ static OrtStatus *create_provider(OrtEpFactory *factory, const OrtHardwareDevice
                                   const OrtKeyValuePairs *const *metadata, size_t count,
                                   const OrtSessionOptions *options, const OrtLogger *logger,
                                   OrtEp **result) {
-    return new_provider(options, logger, result);
+    return new_provider(options, logger, runtime_version, result);
 }
 
 static OrtStatus *offer_cpu(OrtEpFactory *factory, const OrtHardwareDevice *const *devices,
@@ -57,6 +59,7 @@ BANDATTN_API OrtStatus *CreateEpFactories(const char *registered_name, const Ort
             ORT_FAIL, NAME " already serves another copy of ONNX Runtime in "
                            "this process: register a copy of the plug-in's file with this one");
     ort = api;
+    runtime_version = base->GetVersionString();
     ep_api = ort->GetEpApi();
     TRY(prepare_runs());
     *count = room > 0;

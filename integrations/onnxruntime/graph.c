@@ -1,5 +1,10 @@
 #include "graph.h"
 
+const char *name_of(const OrtNode *node) {
+    const char *name;
+    return node && succeeded(ort->Node_GetName(node, &name)) ? name : "";
+}
+
 const char *type_of(const OrtNode *node) {
     const char *type;
     return node && succeeded(ort->Node_GetOperatorType(node, &type)) ? type : "";
@@ -24,6 +29,15 @@ const OrtValueInfo *output_of(const OrtNode *node, size_t index) {
     const OrtValueInfo *values[MAX_NODE_VALUES] = {0};
     if (node) succeeded(ort->Node_GetOutputs(node, values, MAX_NODE_VALUES));
     return values[index];
+}
+
+size_t input_index(const OrtNode *node, const char *name) {
+    const OrtValueInfo *values[MAX_NODE_VALUES] = {0};
+    if (node) succeeded(ort->Node_GetInputs(node, values, MAX_NODE_VALUES));
+    size_t index = 0;
+    while (index < MAX_NODE_VALUES && strcmp(value_name(values[index]), name) != 0)
+        index++;
+    return index;
 }
 
 size_t node_attribute(const OrtNode *node, const char *name, OrtOpAttrType type, void *to,
@@ -88,6 +102,13 @@ const OrtNode *producer_of(const OrtValueInfo *info) {
     if (info && succeeded(ort->ValueInfo_IsFromOuterScope(info, &outer)) && !outer)
         succeeded(ort->ValueInfo_GetValueProducer(info, &node, NULL));
     return node;
+}
+
+bool is_used(const OrtValueInfo *info) {
+    size_t count;
+    bool is_output;
+    return info && ((succeeded(ort->ValueInfo_IsGraphOutput(info, &is_output)) && is_output) ||
+                    (succeeded(ort->ValueInfo_GetValueNumConsumers(info, &count)) && count));
 }
 
 size_t uses_of(const OrtValueInfo *info, const OrtNode *nodes[MAX_USES]) {

@@ -7,6 +7,7 @@
 
 enum { MAX_NODE_VALUES = 40 };
 
+const char *name_of(const OrtNode *node);
 const char *type_of(const OrtNode *node);
 const char *domain_of(const OrtNode *node);
 
@@ -15,6 +16,9 @@ bool is_op(const OrtNode *node, const char *type);
 
 const OrtValueInfo *input_of(const OrtNode *node, size_t index);
 const OrtValueInfo *output_of(const OrtNode *node, size_t index);
+
+/* The place of the input with this name, or MAX_NODE_VALUES. */
+size_t input_index(const OrtNode *node, const char *name);
 
 int64_t node_int(const OrtNode *node, const char *name, int64_t fallback);
 
@@ -36,6 +40,9 @@ value constant_of(const OrtValueInfo *info);
 
 /* Only within the value's own graph. */
 const OrtNode *producer_of(const OrtValueInfo *info);
+
+/* By a node, or as the graph's output. */
+bool is_used(const OrtValueInfo *info);
 
 /* Lists the value's uses and returns their number, or 0 if it has more or is the graph's output. */
 enum { MAX_USES = 8 };

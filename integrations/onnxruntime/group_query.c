@@ -1,4 +1,5 @@
 /* com.microsoft GroupQueryAttention: rotary embedding, a write to the KV cache, and attention. */
+#include "doubts.h"
 #include "kernels.h"
 #include "present.h"
 
@@ -25,7 +26,7 @@ enum {
 enum { OUTPUT, PRESENT_K, PRESENT_V };
 
 typedef struct kernel {
-    OrtKernelImpl base;
+    node_kernel base;
     int64_t heads, kv_heads, window;
     bool causal, rotary, interleaved, smooth_softmax;
     bool scales_channels[2]; /* of K and V */
@@ -52,7 +53,7 @@ static OrtStatus *read_qkv(run *r) {
     const int64_t heads = r->kernel->heads, kv_heads = r->kernel->kv_heads;
     const int64_t in_query = k->given ? heads : heads + 2 * kv_heads;
     if (k->given != v->given) return invalid("only one of key and value is given: give both");
-    if (q->rank != 3 || !q->shape[2] || q->shape[2] % in_query)
+    if (q->rank != 3 || q->shape[2] % in_query)
         return invalid("query must have rank 3, with " I64 " heads on its last axis", in_query);
     r->batch = q->shape[0];
     r->tokens = q->shape[1];
@@ -154,7 +155,7 @@ static OrtStatus *list_positions(run *r, int64_t **positions) {
 static OrtStatus *rotate(run *r, const int64_t *positions, bandattn_tensor *x) {
     const value *cos = &r->in[COS], *sin = &r->in[SIN];
     const int64_t *shape = x->shape, tokens = shape[0] * shape[1];
-    if (!tokens) return NULL;
+    if (!tokens || !r->dim) return NULL;
     void *memory;
     TRY(allocate(r->node, element_count(shape, 4), element_size(x->dtype), &memory));
     bandattn_rotary_args args = {
@@ -204,7 +205,7 @@ static OrtStatus *update_cache(run *r) {
         if (present->data != r->past[n].data)
             TRY(fill_present(r->node, &r->past[n], r->kept, NULL, present));
     }
-    for (int64_t b = 0; r->current[0].shape[1] && b < r->batch; b++) {
+    for (int64_t b = 0; r->dim && r->current[0].shape[1] && b < r->batch; b++) {
         const bandattn_append_args write = {
             sizeof write,
             .k_cache = slice(a->k, 0, b, 1),
@@ -261,13 +262,17 @@ static OrtStatus *write_output(run *r) {
     value y;
     TRY(make_output(r->node->context, OUTPUT, (int64_t[]){r->batch, r->tokens, k->heads * r->dim},
                     3, &y));
+    if (!r->dim) return NULL; /* the runtime would divide by it */
     bandattn_args args = r->args;
     args.q = r->q;
     args.out = heads_in(&y, 0, k->heads, r->dim);
     args.band = &band;
     if (k->scale != 0) args.scale = bandattn_real_of(k->scale);
     if (k->softcap > 0) args.softcap = k->softcap;
-    return CALL(r->node, bandattn_attention, &args);
+    /* The runtime's kernels differ on a row that the bias hides. */
+    const row_rules rules = {.empty_is_zero = !args.mask.dtype, .lowest_lse = SWAMPS_SCORES};
+    TRY(attend_and_doubt(r->node, &args, rules, false));
+    return doubt_hidden_keys(r->node, &args);
 }
 
 static OrtStatus *attend(node_run *node, const void *own) {
@@ -283,10 +288,6 @@ static OrtStatus *attend(node_run *node, const void *own) {
     return write_output(&r);
 }
 
-static OrtStatus *compute(OrtKernelImpl *base, OrtKernelContext *context) {
-    return run_node(context, attend, base);
-}
-
 static bool is_per_channel(const OrtKernelInfo *info, const char *name) {
     char text[16];
     size_t size = sizeof text;
@@ -294,9 +295,8 @@ static bool is_per_channel(const OrtKernelInfo *info, const char *name) {
            !strcmp(text, "PER_CHANNEL");
 }
 
-OrtStatus *create_group_query(void *state, const OrtKernelInfo *info, OrtKernelImpl **result) {
-    (void)state;
-    const kernel k = {.base.Compute = compute,
+OrtStatus *create_group_query(const OrtKernelInfo *info, node_kernel **result) {
+    const kernel k = {.base.function = attend,
                       .heads = int_attribute(info, "num_heads", 0),
                       .kv_heads = int_attribute(info, "kv_num_heads", 0),
                       .window = int_attribute(info, "local_window_size", -1),

@@ -1,28 +1,32 @@
-/* The kernels that the provider registers. Each is one allocation that starts with its
- * OrtKernelImpl. */
+/* The kernels that the provider registers. */
 #ifndef PLUGIN_KERNELS_H
 #define PLUGIN_KERNELS_H
 
 #include <stdlib.h>
 
-#include "values.h"
+#include "borrowed_gemm.h"
+#include "fallback.h"
 
-/* `state` is the provider's borrowed_gemm. */
-OrtStatus *create_attention(void *state, const OrtKernelInfo *info, OrtKernelImpl **result);
-OrtStatus *create_scatter(void *state, const OrtKernelInfo *info, OrtKernelImpl **result);
-OrtStatus *create_group_query(void *state, const OrtKernelInfo *info, OrtKernelImpl **result);
-OrtStatus *create_multi_head(void *state, const OrtKernelInfo *info, OrtKernelImpl **result);
-OrtStatus *create_projected(void *state, const OrtKernelInfo *info, OrtKernelImpl **result);
+/* The start of each kernel, which is one allocation. */
+typedef struct node_kernel {
+    OrtKernelImpl impl;
+    node_function *function;
+    fallback fallback;
+    const borrowed_gemm *gemm;
+    void *weights; /* that it keeps in place of the runtime; freed with it */
+} node_kernel;
 
-static inline void free_kernel(OrtKernelImpl *kernel) { free(kernel); }
+/* Each sets `function` and reads the attributes. The table of operators does the rest. */
+OrtStatus *create_attention(const OrtKernelInfo *info, node_kernel **result);
+OrtStatus *create_scatter(const OrtKernelInfo *info, node_kernel **result);
+OrtStatus *create_group_query(const OrtKernelInfo *info, node_kernel **result);
+OrtStatus *create_multi_head(const OrtKernelInfo *info, node_kernel **result);
+OrtStatus *create_projected(const OrtKernelInfo *info, node_kernel **result);
 
 /* Hands out a copy of a kernel that was built on the stack. */
-static inline OrtStatus *copy_kernel_to_heap(const void *built, size_t size,
-                                             OrtKernelImpl **kernel) {
+static inline OrtStatus *copy_kernel_to_heap(const void *built, size_t size, node_kernel **kernel) {
     if (!(*kernel = malloc(size))) return out_of_memory();
     memcpy(*kernel, built, size);
-    (*kernel)->ort_version_supported = PLUGIN_API_VERSION;
-    if (!(*kernel)->Release) (*kernel)->Release = free_kernel;
     return NULL;
 }
 

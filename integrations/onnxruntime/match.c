@@ -10,7 +10,7 @@ enum { FAR = MAX_STEPS + 1, MAX_HOPS_AFTER_SOFTMAX = 4 };
 /* ---- Candidates ---- */
 
 static bool is_product(const OrtNode *node) {
-    return is_op(node, "MatMul") || is_op(node, "Einsum");
+    return is_op(node, "MatMul") || is_op(node, "Einsum") || !strcmp(type_of(node), "FusedMatMul");
 }
 
 /* The number of nodes between a value and the nearest product of two activations, at most `limit`.
@@ -88,6 +88,8 @@ static bool read_permutation(const OrtNode *node, dims *p) {
     if (!is_op(node, "Transpose")) return false;
     p->rank =
         node_attribute(node, "perm", ORT_OP_ATTR_INTS, p->size, sizeof p->size) / sizeof(int64_t);
+    dims shape;
+    if (declared_shape(input_of(node, 0), &shape) && shape.rank != p->rank) return false;
     unsigned seen = 0;
     for (size_t n = 0; n < p->rank; n++)
         if (p->size[n] >= 0 && p->size[n] < MAX_RANK) seen |= 1u << p->size[n];
@@ -144,9 +146,11 @@ static bool read_masking(link *l) {
     return l->step.mask.number <= SWAMPS_SCORES;
 }
 
-static bool is_float_cast(const OrtNode *node) {
+/* Whether it is a Cast that loses nothing, or that only rounds to the type `result`. */
+static bool is_harmless_cast(const OrtNode *node, ONNXTensorElementDataType result) {
+    const ONNXTensorElementDataType to = value_type(output_of(node, 0));
     return is_op(node, "Cast") && has_kernel_type(input_of(node, 0)) &&
-           has_kernel_type(output_of(node, 0));
+           (to == TYPE(FLOAT) || to == value_type(input_of(node, 0)) || to == result);
 }
 
 /* The links were found backwards, and become steps in the order in which they run. */
@@ -204,7 +208,7 @@ static bool match_scores(match *m, const OrtValueInfo *x, const OrtNode **produc
             return has_known_order(&m->pattern.scores) ||
                    leave(&m->why, "its scores are scaled, masked and reshaped in an unknown order");
         }
-        if (hops < MAX_STEPS && is_float_cast(l.node)) {
+        if (hops < MAX_STEPS && is_harmless_cast(l.node, TYPE(FLOAT))) {
             add_node(m, l.node);
             x = input_of(l.node, 0);
         } else if (hops < MAX_STEPS && (read_scaling(&l) || read_masking(&l) ||
@@ -219,8 +223,7 @@ static bool match_scores(match *m, const OrtValueInfo *x, const OrtNode **produc
     return leave(&m->why, "its scores are used elsewhere");
 }
 
-/* PyTorch's SDPA is exported with Where(IsNaN(weights), 0, weights), for rows that see no key. The
- * kernels give those rows zeros anyway. */
+/* PyTorch's SDPA is exported with Where(IsNaN(weights), 0, weights), for rows that see no key. */
 static const OrtValueInfo *past_nan_guard(match *m, const OrtValueInfo *weights) {
     const OrtNode *uses[MAX_USES];
     if (uses_of(weights, uses) != 2) return weights;
@@ -229,6 +232,7 @@ static const OrtValueInfo *past_nan_guard(match *m, const OrtValueInfo *weights)
     if (!is_op(test, "IsNaN") || !is_op(where, "Where") ||
         only_use_of(output_of(test, 0)) != where || constant_number(input_of(where, 1)) != 0)
         return weights;
+    m->pattern.guards_nan = true;
     add_node(m, test);
     add_node(m, where);
     return output_of(where, 0);
@@ -237,10 +241,12 @@ static const OrtValueInfo *past_nan_guard(match *m, const OrtValueInfo *weights)
 static bool match_weights(match *m, const OrtValueInfo *x, const OrtNode **product) {
     x = past_nan_guard(m, x);
     const OrtNode *node = only_use_of(x);
-    for (int casts = 0; casts < 2 && is_float_cast(node); casts++) {
+    for (int casts = 0; casts < 2 && is_op(node, "Cast"); casts++) {
+        const OrtNode *next = only_use_of(output_of(node, 0));
+        if (!is_harmless_cast(node, value_type(output_of(next, 0)))) break;
         add_node(m, node);
         x = output_of(node, 0);
-        node = only_use_of(x);
+        node = next;
     }
     if (!node) return leave(&m->why, "its weights are used elsewhere");
     if (!is_op(node, "MatMul") || producer_of(input_of(node, 0)) != producer_of(x))
@@ -280,7 +286,7 @@ static bool takes_operands(match *m, const OrtNode *first, const OrtNode *second
 }
 
 /* The kernels write the output in the order of a Transpose that leaves the channels last. */
-static void match_output(match *m, const OrtValueInfo *y) {
+static bool match_output(match *m, const OrtValueInfo *y) {
     const OrtNode *node = only_use_of(y);
     dims order;
     if (read_permutation(node, &order) && order.size[order.rank - 1] == (int64_t)order.rank - 1) {
@@ -289,6 +295,7 @@ static void match_output(match *m, const OrtValueInfo *y) {
         y = output_of(node, 0);
     }
     m->pattern.output = strdup(value_name(y));
+    return is_used(y) || leave(&m->why, "its result is not used");
 }
 
 bool match_pattern(const OrtNode *softmax, match *m) {
@@ -300,7 +307,7 @@ bool match_pattern(const OrtNode *softmax, match *m) {
     const int64_t axis = m->pattern.softmax_axis = node_int(softmax, "axis", -1);
     if (axis != -1 && axis + 1 != (int64_t)rank_of_scores(m, softmax))
         return leave(&m->why, "its axis is not known to be the last");
-    match_output(m, output_of(second, 0));
+    if (!match_output(m, output_of(second, 0))) return false;
     for (size_t n = 0; n < m->node_count; n++)
         if (is_claimed(m, m->nodes[n])) return leave(&m->why, "it shares a node with another");
     bool has_names = m->pattern.output;

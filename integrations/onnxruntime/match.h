@@ -5,8 +5,6 @@
 #include "pattern.h"
 #include "report.h"
 
-enum { MAX_PATTERN_NODES = 6 * MAX_STEPS };
-
 typedef struct match {
     const OrtNode *const *claimed; /* by earlier patterns */
     size_t claimed_count;

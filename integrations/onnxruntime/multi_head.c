@@ -56,41 +56,38 @@ static OrtStatus *read_bias(const multi_head_call *c, view *bias) {
  * mask or a bias may put all of a row's other keys as low. Then it must be part of the dense mask.
  */
 static OrtStatus *set_masks(node_run *run, const multi_head_attributes *a, const multi_head_call *c,
-                            bandattn_band *band, view *mask) {
-    const int64_t queries = c->q.shape[1], keys = c->k.shape[1];
-    const bool causal = a->unidirectional && queries > 1;
-    mask_step steps[3];
-    int count = 0;
+                            mask_step *steps, int *count, bool *has_band) {
+    const bool causal = a->unidirectional && c->q.shape[1] > 1;
+    if (causal && c->k.shape[1] > c->past + c->q.shape[1]) /* the runtime shows it all keys */
+        run->doubt = "the last causal query lies before the last key";
     if (c->key_mask.given) {
-        steps[count] = (mask_step){FILL_UNLESS, .number = a->mask_filter};
-        TRY(read_key_mask(run, c, &steps[count++].x));
+        steps[*count] = (mask_step){FILL_UNLESS, .number = a->mask_filter};
+        TRY(read_key_mask(run, c, &steps[(*count)++].x));
     }
     if (causal && (c->bias.given || (c->key_mask.given && a->mask_filter <= SWAMPS_SCORES)))
-        steps[count++] =
-            (mask_step){FILL_FUTURE, -FLT_MAX, {.shape = {2, {queries, keys}}}, c->past};
-    else if (causal)
-        *band = (bandattn_band){sizeof *band, .causal = 1, .q_offset = bandattn_all(c->past)};
-    if (c->bias.given) {
-        steps[count] = (mask_step){.action = ADD_BIAS};
-        TRY(read_bias(c, &steps[count++].x));
-    }
-    return combine_masks(run, steps, count, mask);
+        steps[(*count)++] = (mask_step){FILL_FUTURE, -FLT_MAX, .offset = c->past};
+    else
+        *has_band = causal;
+    if (!c->bias.given) return NULL;
+    steps[*count] = (mask_step){.action = ADD_BIAS};
+    return read_bias(c, &steps[(*count)++].x);
 }
 
 OrtStatus *attend_multi_head(node_run *run, const multi_head_attributes *a,
                              const multi_head_call *c) {
-    bandattn_band band = BANDATTN_BAND_INIT;
-    bandattn_args args = {sizeof args, .q = c->q, .k = c->k, .v = c->v, .band = &band};
-    view mask = {0};
-    TRY(set_masks(run, a, c, &band, &mask));
-    if (mask.type)
-        args.mask = bandattn_tensor_of(mask.data, dtype_of(mask.type), (int32_t)mask.shape.rank,
-                                       mask.shape.size);
+    const bandattn_band band = {sizeof band, .causal = 1, .q_offset = bandattn_all(c->past)};
+    mask_step steps[3];
+    int count = 0;
+    bool has_band = false;
+    TRY(set_masks(run, a, c, steps, &count, &has_band));
+    bandattn_args args = {sizeof args, .q = c->q, .k = c->k, .v = c->v,
+                          .band = has_band ? &band : NULL};
     if (a->scale != 0) args.scale = bandattn_real_of(a->scale);
     const int64_t v_dim = c->v.shape[3];
     value y;
     TRY(make_output(run->context, 0, (int64_t[]){c->q.shape[0], c->q.shape[1], a->heads * v_dim}, 3,
                     &y));
+    if (!v_dim) return NULL; /* the runtime would divide by it */
     args.out = heads_in(&y, 0, a->heads, v_dim);
-    return CALL(run, bandattn_attention, &args);
+    return attend_masked(run, &args, steps, count, false);
 }

@@ -7,7 +7,7 @@ enum { Q, K, V, QKV_BIAS, KEY_MASK, BIAS, PAST_K, PAST_V, PAST_LENGTH, INPUTS };
 enum { OUTPUT, PRESENT_K, PRESENT_V };
 
 typedef struct kernel {
-    OrtKernelImpl base;
+    node_kernel base;
     multi_head_attributes attributes;
     bool has_present;
 } kernel;
@@ -103,6 +103,7 @@ static OrtStatus *update_cache(node_run *run, const value *in, multi_head_call *
         int64_t shape[] = {call->q.shape[0], call->q.shape[2], 0, (n ? call->v : call->k).shape[3]};
         if (in[PAST_K].given || in[PAST_V].given) {
             shape[2] = in[PAST_LENGTH].given ? slots : call->past;
+            run->is_unsafe = given->rank == 4 && given->shape[3] != shape[3];
             TRY(check_shape(n ? "past_value" : "past_key", given, "batch, heads, past, head size",
                             4, shape));
             past = heads_first(given->data, dtype, shape);
@@ -114,6 +115,7 @@ static OrtStatus *update_cache(node_run *run, const value *in, multi_head_call *
     write.at = bandattn_all(call->past);
     call->k = slice(write.k_cache, 1, 0, call->past + tokens);
     call->v = slice(write.v_cache, 1, 0, call->past + tokens);
+    if (!write.v.shape[3]) write.v = write.v_cache = (bandattn_tensor){0};
     return CALL(run, bandattn_append, &write);
 }
 
@@ -129,14 +131,9 @@ static OrtStatus *attend(node_run *run, const void *own) {
     return attend_multi_head(run, &k->attributes, &call);
 }
 
-static OrtStatus *compute(OrtKernelImpl *base, OrtKernelContext *context) {
-    return run_node(context, attend, base);
-}
-
-OrtStatus *create_multi_head(void *state, const OrtKernelInfo *info, OrtKernelImpl **result) {
-    (void)state;
-    size_t outputs;
-    TRY(ort->KernelInfo_GetOutputCount(info, &outputs));
-    const kernel k = {{.Compute = compute}, read_multi_head_attributes(info), outputs > PRESENT_K};
+OrtStatus *create_multi_head(const OrtKernelInfo *info, node_kernel **result) {
+    const kernel k = {{.function = attend},
+                      read_multi_head_attributes(info),
+                      has_output(info, PRESENT_K) || has_output(info, PRESENT_V)};
     return copy_kernel_to_heap(&k, sizeof k, result);
 }

@@ -26,7 +26,7 @@ static bool takes_head_size(const OrtNode *node, size_t input, int64_t heads, re
            leave(why, "its head size is not 1 to %d", MAX_HEAD_SIZE);
 }
 
-static bool is_head_count(int64_t heads) { return heads >= 1 && heads <= INT32_MAX; }
+static bool is_count(int64_t n) { return n >= 1 && n <= INT32_MAX; }
 
 static bool takes_standard(const OrtNode *node, reason *why) {
     return takes_head_size(node, 0, node_int(node, "q_num_heads", 1), why) &&
@@ -58,9 +58,9 @@ static bool takes_group_query(const OrtNode *node, reason *why) {
                   kv_heads = node_int(node, "kv_num_heads", 0);
     const int64_t causal = node_int(node, "causal", 1),
                   window = node_int(node, "local_window_size", -1);
-    if (!is_head_count(heads) || !is_head_count(kv_heads) || heads % kv_heads)
+    if (!is_count(heads) || !is_count(kv_heads) || heads % kv_heads)
         return leave(why, "its kv_num_heads does not divide its num_heads");
-    if (window == -1 ? causal != 0 && causal != 1 : causal != 1 || window < 1)
+    if (window == -1 ? causal != 0 && causal != 1 : causal != 1 || !is_count(window))
         return leave(why, "its causal is " I64 " and its local_window_size " I64, causal, window);
     return has_no_input(node, 14, "q_norm_weight", why) &&
            has_no_input(node, 15, "k_norm_weight", why) && is_unset(node, "qk_output", why) &&
@@ -72,9 +72,12 @@ static bool takes_group_query(const OrtNode *node, reason *why) {
 static bool takes_multi_head(const OrtNode *node, reason *why) {
     const int64_t heads = node_int(node, "num_heads", 0);
     dims key;
-    if (!is_head_count(heads)) return leave(why, "its num_heads is " I64, heads);
+    if (!is_count(heads)) return leave(why, "its num_heads is " I64, heads);
     if (!input_of(node, 2) || (declared_shape(input_of(node, 1), &key) && key.rank == 5))
         return leave(why, "its keys and values are packed");
+    if (!output_of(node, 1) != !output_of(node, 2) ||
+        ((input_of(node, 6) || input_of(node, 7)) && !output_of(node, 1)))
+        return leave(why, "it has a past or a present, but not both present outputs");
     return has_no_input(node, 9, "cache_indirection", why) &&
            takes_head_size(node, 0, heads, why) && takes_head_size(node, 2, heads, why);
 }
@@ -87,7 +90,7 @@ static bool takes_projected(const OrtNode *node, reason *why) {
         sizeof *widths;
     if (value_type(input_of(node, 0)) != TYPE(FLOAT))
         return leave(why, "its projection is not f32");
-    if (!is_head_count(heads) || (count && (count != 3 || widths[0] != widths[1])))
+    if (!is_count(heads) || (count && (count != 3 || widths[0] != widths[1])))
         return leave(why, "its num_heads or qkv_hidden_sizes is malformed");
     for (size_t n = 0; n < count; n++)
         if (widths[n] < 1 || widths[n] % heads || widths[n] / heads > MAX_HEAD_SIZE)
@@ -105,7 +108,7 @@ static bool takes_projected(const OrtNode *node, reason *why) {
 typedef struct operator_entry {
     const char *domain, *type;
     int first_opset, last_opset; /* a later version may have another meaning */
-    OrtKernelCreateFunc create;
+    OrtStatus *(*create)(const OrtKernelInfo *info, node_kernel **result);
     bool (*takes)(const OrtNode *node, reason *why);
     size_t inputs, outputs;        /* how many are known */
     const char *const *attributes; /* and which */
@@ -127,6 +130,61 @@ static const operator_entry operators[] = {
      NAMES("num_heads", "unidirectional", "scale", "mask_filter_value", "qkv_hidden_sizes",
            "do_rotary", "rotary_embedding_dim", "past_present_share_buffer")},
 };
+
+/* The operator must be in the table. */
+static const operator_entry *entry_of(const char *domain, const char *type) {
+    const operator_entry *op = operators;
+    while (strcmp(op->type, type) != 0 || strcmp(op->domain, domain) != 0)
+        op++;
+    return op;
+}
+
+/* ---- Making kernels ---- */
+
+static OrtStatus *compute(OrtKernelImpl *impl, OrtKernelContext *context) {
+    node_kernel *k = (node_kernel *)impl;
+    return run_or_hand_back(context, k->function, k, &k->fallback);
+}
+
+static void release(OrtKernelImpl *impl) {
+    node_kernel *k = (node_kernel *)impl;
+    free_fallback(&k->fallback);
+    free(k->weights);
+    free(k);
+}
+
+static OrtStatus *add_fallback(node_kernel *k, const operator_entry *op, const OrtKernelInfo *info,
+                               report *r) {
+    size_t size = 0;
+    TRY(ort->KernelInfo_GetNodeName(info, NULL, &size));
+    char *name = malloc(size);
+    if (!name) return out_of_memory();
+    put_kernel_node(&k->fallback.model, info, op->attributes);
+    OrtStatus *status = ort->KernelInfo_GetNodeName(info, name, &size);
+    if (!status) status = finish_fallback(&k->fallback, r, op->type, name);
+    free(name);
+    return status;
+}
+
+static OrtStatus *create_kernel(void *state, const OrtKernelInfo *info, OrtKernelImpl **result) {
+    kernel_services *services = state;
+    char domain[64], type[64];
+    TRY(ort->KernelInfo_GetOperatorDomain(info, domain, &(size_t){sizeof domain}));
+    TRY(ort->KernelInfo_GetOperatorType(info, type, &(size_t){sizeof type}));
+    const operator_entry *op = entry_of(domain, type);
+    node_kernel *k;
+    TRY(op->create(info, &k));
+    k->impl.ort_version_supported = PLUGIN_API_VERSION;
+    k->impl.Compute = compute;
+    k->impl.Release = release;
+    k->gemm = &services->gemm;
+    OrtStatus *status = add_fallback(k, op, info, &services->report);
+    if (status)
+        release(&k->impl);
+    else
+        *result = &k->impl;
+    return status;
+}
 
 /* TensorScatter copies with memcpy, so it cannot take strings or types of under a byte. */
 static OrtStatus *limit_to_whole_bytes(OrtKernelDefBuilder *builder) {
@@ -155,24 +213,27 @@ static OrtStatus *define(OrtKernelDefBuilder *builder, const operator_entry *op,
 }
 
 static OrtStatus *add_kernel(OrtKernelRegistry *registry, const operator_entry *op, int opset,
-                             borrowed_gemm *gemm) {
+                             kernel_services *services) {
     OrtKernelDefBuilder *builder;
     OrtKernelDef *definition = NULL;
     TRY(ep_api->CreateKernelDefBuilder(&builder));
     OrtStatus *status = define(builder, op, opset);
     if (!status) status = ep_api->KernelDefBuilder_Build(builder, &definition);
-    if (!status) status = ep_api->KernelRegistry_AddKernel(registry, definition, op->create, gemm);
+    if (!status)
+        status = ep_api->KernelRegistry_AddKernel(registry, definition, create_kernel, services);
     ep_api->ReleaseKernelDef(definition);
     ep_api->ReleaseKernelDefBuilder(builder);
     return status;
 }
 
-OrtStatus *add_kernels(OrtKernelRegistry *registry, borrowed_gemm *gemm) {
+OrtStatus *add_kernels(OrtKernelRegistry *registry, kernel_services *services) {
     for (const operator_entry *op = operators; op < operators + COUNT(operators); op++)
         for (int opset = op->first_opset; opset <= op->last_opset; opset++)
-            TRY(add_kernel(registry, op, opset, gemm));
+            TRY(add_kernel(registry, op, opset, services));
     return NULL;
 }
+
+/* ---- Taking nodes ---- */
 
 static bool knows_attributes(const operator_entry *op, const OrtNode *node, reason *why) {
     const OrtOpAttr *attributes[MAX_NODE_VALUES] = {0};
@@ -200,9 +261,7 @@ static bool knows_values(const operator_entry *op, const OrtNode *node, reason *
 }
 
 bool takes_node(const OrtNode *node, borrowed_gemm *gemm, reason *why) {
-    const operator_entry *op = operators;
-    while (strcmp(op->type, type_of(node)) != 0 || strcmp(op->domain, domain_of(node)) != 0)
-        op++;
+    const operator_entry *op = entry_of(domain_of(node), type_of(node));
     return knows_attributes(op, node, why) && knows_values(op, node, why) &&
            (!op->takes || op->takes(node, why)) &&
            (op->create != create_projected || borrow_gemm(gemm) ||

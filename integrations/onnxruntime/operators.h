@@ -5,7 +5,13 @@
 #include "borrowed_gemm.h"
 #include "report.h"
 
-OrtStatus *add_kernels(OrtKernelRegistry *registry, borrowed_gemm *gemm);
+/* What the kernels of one session have in common. */
+typedef struct kernel_services {
+    borrowed_gemm gemm;
+    report report;
+} kernel_services;
+
+OrtStatus *add_kernels(OrtKernelRegistry *registry, kernel_services *services);
 
 /* For a node of one of those operators. It is taken only if all that it holds is understood. */
 bool takes_node(const OrtNode *node, borrowed_gemm *gemm, reason *why);

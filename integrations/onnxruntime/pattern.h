@@ -5,7 +5,11 @@
 
 #include "masks.h"
 
-enum { MAX_STEPS = MAX_MASK_STEPS, MAX_PATTERN_INPUTS = 4 * (MAX_STEPS + 1) };
+enum {
+    MAX_STEPS = MAX_MASK_STEPS,
+    MAX_PATTERN_INPUTS = 4 * (MAX_STEPS + 1),
+    MAX_PATTERN_NODES = 6 * MAX_STEPS
+};
 
 /* A node on the way to one of the products, or from the first to the softmax. */
 typedef struct step {
@@ -26,6 +30,7 @@ typedef struct pattern {
     path q, k, v; /* k ends as (..., channels, keys) */
     path scores;  /* has no source */
     int64_t softmax_axis;
+    bool guards_nan;         /* weights that are NaN become 0 */
     dims output_permutation; /* of rank 0 if no Transpose follows */
     /* The names of its inputs and output, which it owns. */
     char *inputs[MAX_PATTERN_INPUTS], *output;

@@ -8,11 +8,10 @@ enum { INPUT, WEIGHTS, QKV_BIAS, KEY_MASK, PAST, BIAS, INPUTS };
 enum { OUTPUT, PRESENT };
 
 typedef struct kernel {
-    OrtKernelImpl base;
+    node_kernel base;
     multi_head_attributes attributes;
-    int64_t widths[3]; /* of Q, K and V; all 0 if they are equal */
-    const borrowed_gemm *gemm;
-    matrix weights; /* transposed, if they are a constant */
+    int64_t widths[3];        /* of Q, K and V; all 0 if they are equal */
+    int64_t weights_shape[2]; /* if they are a constant, and so kept transposed in the base */
 } kernel;
 
 /* The runtime then frees its own copy. */
@@ -27,18 +26,27 @@ static OrtStatus *keep_weights(OrtKernelImpl *base, const OrtValue *tensor, int 
     if (weights.rank != 2 || !weights.bytes) return NULL;
     float *memory = malloc(weights.bytes);
     if (!memory) return out_of_memory();
-    ((kernel *)base)->weights = transpose_weights(&weights, memory);
+    kernel *k = (kernel *)base;
+    k->base.weights = transpose_weights(&weights, memory).data;
+    memcpy(k->weights_shape, weights.shape, sizeof k->weights_shape);
     *is_kept = true;
     return NULL;
 }
 
-static void release(OrtKernelImpl *base) {
-    free(((kernel *)base)->weights.data);
-    free(base);
+/* For the runtime's own kernel, which needs the weights as they were. */
+static OrtStatus *restore_input(node_run *run, const void *own, size_t index, value *input) {
+    const kernel *k = own;
+    if (index != WEIGHTS || !k->base.weights) return get_input(run->context, index, input);
+    const int64_t *shape = k->weights_shape, count = element_count(shape, 2);
+    *input = (value){true, TYPE(FLOAT), 2, (size_t)count * sizeof(float), shape, NULL};
+    TRY(allocate(run, count, sizeof(float), &input->data));
+    transpose_weights(&(value){.shape = (int64_t[]){shape[1], shape[0]}, .data = k->base.weights},
+                      (float *)input->data);
+    return NULL;
 }
 
 static OrtStatus *read_weights(node_run *run, const kernel *k, matrix *weights) {
-    *weights = k->weights;
+    *weights = (matrix){k->base.weights, k->weights_shape[1], k->weights_shape[0]};
     if (weights->data) return NULL;
     value given;
     float *memory;
@@ -69,7 +77,7 @@ static OrtStatus *make_qkv(node_run *run, const kernel *k, const value *in, mult
     call->k = heads_in(&qkv, heads * dim, heads, dim);
     call->v = heads_in(&qkv, 2 * heads * dim, heads, v_dim);
     const matrix tokens = {(float *)x->data, x->shape[0] * x->shape[1], x->shape[2]};
-    return project(run, k->gemm, tokens, weights, (const float *)in[QKV_BIAS].data,
+    return project(run, k->base.gemm, tokens, weights, (const float *)in[QKV_BIAS].data,
                    (float *)qkv.data);
 }
 
@@ -116,14 +124,11 @@ static OrtStatus *attend(node_run *run, const void *own) {
     return attend_multi_head(run, &k->attributes, &call);
 }
 
-static OrtStatus *compute(OrtKernelImpl *base, OrtKernelContext *context) {
-    return run_node(context, attend, base);
-}
-
-OrtStatus *create_projected(void *state, const OrtKernelInfo *info, OrtKernelImpl **result) {
-    kernel k = {{.Compute = compute, .Release = release, .PrePackWeight = keep_weights},
-                read_multi_head_attributes(info),
-                .gemm = state};
+OrtStatus *create_projected(const OrtKernelInfo *info, node_kernel **result) {
+    kernel k = {{.impl.PrePackWeight = keep_weights,
+                 .function = attend,
+                 .fallback.read_input = restore_input},
+                .attributes = read_multi_head_attributes(info)};
     size_t count = COUNT(k.widths);
     succeeded(ort->KernelInfoGetAttributeArray_int64(info, "qkv_hidden_sizes", k.widths, &count));
     return copy_kernel_to_heap(&k, sizeof k, result);

@@ -2,17 +2,22 @@
 
 #include <stdlib.h>
 
+#include "fused_kernel.h"
 #include "graph.h"
 #include "match.h"
 #include "operators.h"
-#include "written_out.h"
+
+/* The runtime walks the whole graph for each pattern that it fuses. */
+#define MAX_PATTERNS 256
+#define TEXT_OF(number) #number
+#define TOO_MANY(limit) "only the first " TEXT_OF(limit) " chains of a graph are fused"
 
 typedef struct provider {
     OrtEp base;
     OrtKernelRegistry *registry;
-    borrowed_gemm gemm;
-    bool fuses;
-    report report;
+    kernel_services services;
+    const char *not_fusing; /* why, or NULL */
+    bool fuses_once, has_claimed_attention;
     bool has_seen_main_graph; /* which the runtime offers after its subgraphs */
     /* Those of the graph that was offered last, which is the next to be compiled. */
     pattern *patterns;
@@ -26,6 +31,7 @@ typedef struct offer {
     OrtEpGraphSupportInfo *support;
     const OrtNode **fused; /* has room for all of the graph's nodes */
     size_t fused_count;
+    bool is_full;
 } offer;
 
 static void forget_patterns(provider *p) {
@@ -35,40 +41,49 @@ static void forget_patterns(provider *p) {
     p->patterns = NULL;
 }
 
-static OrtStatus *claim_pattern(offer *o, const OrtNode *softmax) {
+static OrtStatus *claim_pattern(offer *o, const OrtNode *softmax, reason *why) {
     provider *p = o->provider;
+    o->is_full = p->pattern_count == MAX_PATTERNS;
+    if (p->not_fusing || o->is_full) {
+        leave(why, "%s", p->not_fusing ? p->not_fusing : TOO_MANY(MAX_PATTERNS));
+        return NULL;
+    }
     pattern *more = realloc(p->patterns, (p->pattern_count + 1) * sizeof *more);
     if (!more) return out_of_memory();
     p->patterns = more;
     match m = {o->fused, o->fused_count, .why = {""}};
-    if (p->fuses ? match_pattern(softmax, &m) : leave(&m.why, NAME ".written_out is 0")) {
-        p->patterns[p->pattern_count++] = m.pattern;
-        for (size_t n = 0; n < m.node_count; n++)
-            o->fused[o->fused_count++] = m.nodes[n];
-        TRY(ep_api->EpGraphSupportInfo_AddNodesToFuse(o->support, m.nodes, m.node_count, NULL));
-    } else {
+    if (!match_pattern(softmax, &m)) {
         free_pattern(&m.pattern);
+        *why = m.why;
+        return NULL;
     }
-    return report_node(&p->report, softmax, &m.why);
+    p->patterns[p->pattern_count++] = m.pattern;
+    for (size_t n = 0; n < m.node_count; n++)
+        o->fused[o->fused_count++] = m.nodes[n];
+    return ep_api->EpGraphSupportInfo_AddNodesToFuse(o->support, m.nodes, m.node_count, NULL);
 }
 
 static OrtStatus *claim_node(offer *o, const OrtNode *node) {
+    provider *p = o->provider;
     const OrtKernelDef *kernel;
     const char *owner = NULL;
     reason why = {""};
+    TRY(ort->Node_GetEpName(node, &owner));
+    if (owner && !strcmp(owner, NAME)) return NULL; /* from an earlier offer */
     TRY(ep_api->EpGraphSupportInfo_LookUpKernel(o->support, node, &kernel));
     const bool is_written_out = looks_like_attention(node);
     if (!kernel && !is_written_out && !strstr(type_of(node), "Attention")) return NULL;
-    TRY(ort->Node_GetEpName(node, &owner));
     if (owner && *owner)
         leave(&why, "%s took it first", owner);
     else if (is_written_out)
-        return claim_pattern(o, node);
+        TRY(claim_pattern(o, node, &why));
     else if (!kernel)
         leave(&why, "there is no kernel here for this operator, or this version of it");
-    else if (takes_node(node, &o->provider->gemm, &why))
+    else if (takes_node(node, &p->services.gemm, &why))
         TRY(ep_api->EpGraphSupportInfo_AddSingleNode(o->support, node));
-    return report_node(&o->provider->report, node, &why);
+    if (*why.text) return report_left(&p->services.report, node, &why);
+    p->has_claimed_attention |= !is_op(node, "TensorScatter");
+    return NULL;
 }
 
 /* The runtime offers a model with functions of its own twice: before it inlines them, and after. */
@@ -84,12 +99,12 @@ static OrtStatus *claim_nodes(OrtEp *base, const OrtGraph *graph, OrtEpGraphSupp
     TRY(ort->Graph_GetParentNode(graph, &parent));
     TRY(ort->Graph_GetNumNodes(graph, &count));
     forget_patterns(p);
-    if (p->has_seen_main_graph) clear_report(&p->report);
+    if (p->has_seen_main_graph) forget_nodes_left(&p->services.report);
     p->has_seen_main_graph = !parent;
 
     const OrtNode **nodes = calloc(2 * count + 1, sizeof(const OrtNode *));
     if (!nodes) return out_of_memory();
-    offer o = {p, support, nodes + count, 0};
+    offer o = {p, support, nodes + count, 0, false};
     bool is_last_offer = !parent;
     OrtStatus *status = count ? ort->Graph_GetNodes(graph, nodes, count) : NULL;
     for (size_t n = 0; !status && n < count; n++) {
@@ -97,7 +112,9 @@ static OrtStatus *claim_nodes(OrtEp *base, const OrtGraph *graph, OrtEpGraphSupp
         is_last_offer &= !may_be_function(nodes[n]);
     }
     free(nodes);
-    return !status && is_last_offer ? warn_if_idle(&p->report) : status;
+    if (!status && o.is_full) status = warn(&p->services.report, NAME ": " TOO_MANY(MAX_PATTERNS));
+    if (status || !is_last_offer || p->has_claimed_attention) return status;
+    return warn_if_idle(&p->services.report);
 }
 
 /* ---- The runtime's other calls ---- */
@@ -107,25 +124,27 @@ static OrtStatus *claim_nodes(OrtEp *base, const OrtGraph *graph, OrtEpGraphSupp
 
 static OrtStatus *compile(OrtEp *base, const OrtGraph **graphs, const OrtNode **fused, size_t count,
                           OrtNodeComputeInfo **kernels, OrtNode **context_nodes) {
-    const provider *p = (const provider *)base;
+    provider *p = (provider *)base;
+    if (p->fuses_once) p->not_fusing = "before 1.24.4, the runtime fuses nodes in only one graph";
     for (size_t n = 0; n < count; n++) {
         const char *output = value_name(output_of(fused[n], 0));
         size_t own = 0;
         while (own < p->pattern_count && strcmp(p->patterns[own].output, output) != 0)
             own++;
         if (own == p->pattern_count) return invalid("no pattern has the output %s", output);
-        TRY(compile_pattern(&p->patterns[own], fused[n], &kernels[n]));
+        TRY(compile_pattern(&p->patterns[own], graphs[n], fused[n], &p->services.report,
+                            &kernels[n]));
     }
     return NULL;
 }
 
 static void release_compiled(OrtEp *base, OrtNodeComputeInfo **kernels, size_t count) {
     for (size_t n = 0; n < count; n++)
-        free(kernels[n]);
+        free_compiled(kernels[n]);
 }
 
 static OrtStatus *start_run(OrtEp *base, const OrtRunOptions *options) {
-    return warn_if_idle(&((provider *)base)->report);
+    return warn_if_idle(&((provider *)base)->services.report);
 }
 
 static const char *provider_name(const OrtEp *base) { return NAME; }
@@ -135,8 +154,8 @@ static const char *provider_name(const OrtEp *base) { return NAME; }
 static OrtStatus *set_options(OrtEp *base, const char *const *keys, const char *const *values,
                               size_t count) {
     for (size_t n = 0; n < count; n++)
-        if (!strcmp(keys[n], NAME ".save_nodes_left"))
-            TRY(save_nodes_left(&((const provider *)base)->report, values[n]));
+        if (!strcmp(keys[n], NAME ".save_report"))
+            TRY(save_report(&((provider *)base)->services.report, values[n]));
     return NULL;
 }
 
@@ -145,19 +164,32 @@ static OrtStatus *provider_registry(OrtEp *base, const OrtKernelRegistry **regis
     return NULL;
 }
 
-static OrtStatus *read_switch(const OrtSessionOptions *options, const char *key, bool *on) {
-    char text[2] = "1";
-    size_t size = sizeof text;
-    int given;
-    TRY(ort->HasSessionConfigEntry(options, key, &given));
-    if ((given && !succeeded(ort->GetSessionConfigEntry(options, key, text, &size))) ||
-        (*text != '0' && *text != '1'))
-        return invalid("%s must be 0 or 1", key);
-    *on = *text == '1';
+/* The first character of a setting that has no other, or else 0. */
+static char setting_of(const OrtSessionOptions *options, const char *key, char unset) {
+    char text[2] = "";
+    int given = 0;
+    if (succeeded(ort->HasSessionConfigEntry(options, key, &given)) && !given) return unset;
+    succeeded(ort->GetSessionConfigEntry(options, key, text, &(size_t){sizeof text}));
+    return *text;
+}
+
+static OrtStatus *read_settings(provider *p, const OrtSessionOptions *options) {
+    const char written_out = setting_of(options, NAME ".written_out", '1');
+    if (written_out != '0' && written_out != '1')
+        return invalid(NAME ".written_out must be 0 or 1");
+    if (setting_of(options, "ep.context_enable", '0') == '1')
+        p->not_fusing = "the session saves a compiled model";
+    if (written_out == '0') p->not_fusing = NAME ".written_out is 0";
     return NULL;
 }
 
-OrtStatus *new_provider(const OrtSessionOptions *options, const OrtLogger *logger, OrtEp **result) {
+/* These number the fused nodes of each graph from 0, and then find that their names clash. */
+static bool is_before_1_24_4(const char *version) {
+    return !strncmp(version, "1.24.", 5) && strtol(version + 5, NULL, 10) < 4;
+}
+
+OrtStatus *new_provider(const OrtSessionOptions *options, const OrtLogger *logger,
+                        const char *version, OrtEp **result) {
     provider *p = malloc(sizeof *p);
     if (!p) return out_of_memory();
     *p = (provider){{.ort_version_supported = PLUGIN_API_VERSION,
@@ -168,10 +200,11 @@ OrtStatus *new_provider(const OrtSessionOptions *options, const OrtLogger *logge
                      .SetDynamicOptions = set_options,
                      .OnRunStart = start_run,
                      .GetKernelRegistry = provider_registry},
-                    .report.logger = logger};
-    OrtStatus *status = read_switch(options, NAME ".written_out", &p->fuses);
+                    .services.report = {logger, .lock = PTHREAD_MUTEX_INITIALIZER},
+                    .fuses_once = is_before_1_24_4(version)};
+    OrtStatus *status = read_settings(p, options);
     if (!status) status = ep_api->CreateKernelRegistry(&p->registry);
-    if (!status) status = add_kernels(p->registry, &p->gemm);
+    if (!status) status = add_kernels(p->registry, &p->services);
     if (status)
         free_provider(&p->base);
     else
@@ -183,8 +216,8 @@ void free_provider(OrtEp *base) {
     provider *p = (provider *)base;
     if (!p) return;
     ep_api->ReleaseKernelRegistry(p->registry);
-    release_gemm(&p->gemm);
+    release_gemm(&p->services.gemm);
     forget_patterns(p);
-    clear_report(&p->report);
+    free_report(&p->services.report);
     free(p);
 }

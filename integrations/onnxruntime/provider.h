@@ -5,7 +5,9 @@
 
 #include "values.h"
 
-OrtStatus *new_provider(const OrtSessionOptions *options, const OrtLogger *logger, OrtEp **result);
+/* `version` is the runtime's, such as "1.24.2". */
+OrtStatus *new_provider(const OrtSessionOptions *options, const OrtLogger *logger,
+                        const char *version, OrtEp **result);
 void free_provider(OrtEp *base);
 
 #endif

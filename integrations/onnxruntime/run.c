@@ -1,8 +1,10 @@
 #include "run.h"
 
+#include <stdatomic.h>
+#include <time.h>
 #include <unistd.h>
 
-enum { BLOCK_HEADER = 64, TASK_BYTES = 1 << 17 };
+enum { BLOCK_HEADER = 64, TASK_BYTES = 1 << 17, ROLL_CALL_NS = 300000 };
 
 OrtMemoryInfo *cpu_memory;
 
@@ -28,6 +30,42 @@ OrtStatus *allocate(node_run *run, int64_t count, size_t size, void *pointer) {
     run->newest_block = block;
     const char *memory = (char *)block + BLOCK_HEADER;
     memcpy(pointer, &memory, sizeof memory);
+    return NULL;
+}
+
+void free_since(node_run *run, const void *mark) {
+    while (run->newest_block != mark) {
+        void *block = run->newest_block;
+        run->newest_block = *(void **)block;
+        run->allocator->Free(run->allocator, block);
+    }
+}
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+typedef struct roll_call {
+    int64_t end;
+    _Atomic int answers;
+} roll_call;
+
+/* A thread that answers stays until the end, so it answers only once. */
+static void answer(void *data, size_t index) {
+    (void)index;
+    roll_call *r = data;
+    if (nanoseconds() >= r->end) return;
+    atomic_fetch_add(&r->answers, 1);
+    for (int64_t left; (left = r->end - nanoseconds()) > 0;)
+        nanosleep(&(struct timespec){.tv_nsec = left}, NULL);
+}
+
+OrtStatus *count_threads(const node_run *run, int *count) {
+    roll_call r = {nanoseconds() + ROLL_CALL_NS, 0};
+    TRY(ort->KernelContext_ParallelFor(run->context, answer, (size_t)workers, 0, &r));
+    *count = r.answers ? r.answers : 1;
     return NULL;
 }
 
@@ -65,11 +103,7 @@ OrtStatus *run_node(OrtKernelContext *context, node_function *function, const vo
     TRY(checked(&run, bandattn_context_create(&options, &run.library, &run.error)));
     OrtStatus *status = function(&run, kernel);
     bandattn_context_destroy(run.library);
-    while (run.newest_block) {
-        void *block = run.newest_block;
-        run.newest_block = *(void **)block;
-        run.allocator->Free(run.allocator, block);
-    }
+    free_since(&run, NULL);
     if (run.allocator) ort->ReleaseAllocator(run.allocator);
     return status;
 }

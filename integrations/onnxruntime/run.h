@@ -11,6 +11,8 @@ typedef struct node_run {
     OrtStatus *pool_status;
     OrtAllocator *allocator;
     void *newest_block; /* each starts with the address of the one before */
+    const char *doubt;  /* if set, why the result may not be the runtime's */
+    bool is_unsafe;     /* the runtime's kernel would read out of bounds, so a refusal is final */
 } node_run;
 
 /* The CPU's memory, as the runtime describes it. */
@@ -24,6 +26,12 @@ OrtStatus *run_node(OrtKernelContext *context, node_function *function, const vo
 
 /* From the session's arena, until the end of the run. */
 OrtStatus *allocate(node_run *run, int64_t count, size_t size, void *pointer);
+
+/* Frees early what was allocated after `newest_block` was `mark`. */
+void free_since(node_run *run, const void *mark);
+
+/* How many threads of the runtime's pool answer within a moment: never more than it has. */
+OrtStatus *count_threads(const node_run *run, int *count);
 
 /* For a library call that was given `&run->error`. */
 OrtStatus *checked(node_run *run, bandattn_status status);

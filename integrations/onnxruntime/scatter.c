@@ -2,7 +2,7 @@
 #include "kernels.h"
 
 typedef struct kernel {
-    OrtKernelImpl base;
+    node_kernel base;
     int64_t axis;
     bool circular;
 } kernel;
@@ -28,8 +28,9 @@ static OrtStatus *check_shapes(const kernel *k, const value *cache, const value 
     return NULL;
 }
 
-static OrtStatus *compute(OrtKernelImpl *base, OrtKernelContext *context) {
-    const kernel *k = (const kernel *)base;
+static OrtStatus *scatter(node_run *run, const void *own) {
+    const kernel *k = own;
+    OrtKernelContext *context = run->context;
     value cache, update, indices, present;
     size_t axis = 0;
     TRY(get_input(context, 0, &cache));
@@ -67,13 +68,12 @@ static OrtStatus *compute(OrtKernelImpl *base, OrtKernelContext *context) {
     return NULL;
 }
 
-OrtStatus *create_scatter(void *state, const OrtKernelInfo *info, OrtKernelImpl **result) {
-    (void)state;
+OrtStatus *create_scatter(const OrtKernelInfo *info, node_kernel **result) {
     char mode[64] = "";
     size_t size = sizeof mode;
     TRY(ort->KernelInfoGetAttribute_string(info, "mode", mode, &size));
     const kernel k = {
-        {.Compute = compute}, int_attribute(info, "axis", -2), !strcmp(mode, "circular")};
+        {.function = scatter}, int_attribute(info, "axis", -2), !strcmp(mode, "circular")};
     if (!k.circular && strcmp(mode, "linear") != 0)
         return invalid("mode is \"%s\": it must be \"linear\" or \"circular\"", mode);
     return copy_kernel_to_heap(&k, sizeof k, result);

@@ -7,9 +7,12 @@
 const OrtApi *ort;
 const OrtEpApi *ep_api;
 
+static const char prefix[] = NAME ": ";
+
 OrtStatus *invalid(const char *format, ...) {
-    char message[640] = "bandattn: ";
-    const size_t used = strlen(message);
+    char message[1024];
+    const size_t used = sizeof prefix - 1;
+    memcpy(message, prefix, used);
     va_list arguments;
     va_start(arguments, format);
     // NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): clang-tidy 14 misses the va_start
@@ -20,9 +23,25 @@ OrtStatus *invalid(const char *format, ...) {
 
 OrtStatus *out_of_memory(void) { return ort->CreateStatus(ORT_FAIL, "bandattn: out of memory"); }
 
+const char *message_of(const OrtStatus *status) {
+    const char *message = ort->GetErrorMessage(status);
+    return strncmp(message, prefix, sizeof prefix - 1) ? message : message + sizeof prefix - 1;
+}
+
 bool succeeded(OrtStatus *status) {
     if (status) ort->ReleaseStatus(status);
     return !status;
+}
+
+OrtStatus *create_own_session(const void *model, size_t size, OrtSessionOptions *options,
+                              OrtSession **session) {
+    /* This is the process's one environment, which outlives the session that loaded us. To keep
+     * the last reference would unload the plug-in from inside its own code. */
+    OrtEnv *env;
+    TRY(ort->CreateEnv(ORT_LOGGING_LEVEL_WARNING, NAME, &env));
+    OrtStatus *status = ort->CreateSessionFromArray(env, model, size, options, session);
+    ort->ReleaseEnv(env);
+    return status;
 }
 
 OrtStatus *describe(const OrtValue *tensor, value *v) {
@@ -58,6 +77,17 @@ OrtStatus *make_output(OrtKernelContext *context, size_t index, const int64_t *s
     TRY(ort->KernelContext_GetOutputCount(context, &count));
     if (index < count) TRY(ort->KernelContext_GetOutput(context, index, shape, rank, &tensor));
     return tensor ? describe(tensor, output) : NULL;
+}
+
+/* One that is skipped has an empty name. */
+bool has_input(const OrtKernelInfo *info, size_t index) {
+    size_t size = 0;
+    return succeeded(ort->KernelInfo_GetInputName(info, index, NULL, &size)) && size > 1;
+}
+
+bool has_output(const OrtKernelInfo *info, size_t index) {
+    size_t size = 0;
+    return succeeded(ort->KernelInfo_GetOutputName(info, index, NULL, &size)) && size > 1;
 }
 
 int64_t int_attribute(const OrtKernelInfo *info, const char *name, int64_t fallback) {

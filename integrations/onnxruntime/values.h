@@ -31,8 +31,15 @@ enum { MAX_HEAD_SIZE = 1024, MAX_RANK = 8 };
 __attribute__((format(printf, 1, 2))) OrtStatus *invalid(const char *format, ...);
 OrtStatus *out_of_memory(void);
 
+/* Without the plug-in's name in front. It lasts as long as the status. */
+const char *message_of(const OrtStatus *status);
+
 /* Releases the status of a call that is allowed to fail. */
 bool succeeded(OrtStatus *status);
+
+/* A session of the runtime's CPU provider alone. */
+OrtStatus *create_own_session(const void *model, size_t size, OrtSessionOptions *options,
+                              OrtSession **session);
 
 /* A contiguous tensor. If it is absent, all is zero. */
 typedef struct value {
@@ -50,6 +57,10 @@ OrtStatus *get_inputs(const OrtKernelContext *context, size_t count, value *inpu
 /* An output that the node does not have is absent. */
 OrtStatus *make_output(OrtKernelContext *context, size_t index, const int64_t *shape, size_t rank,
                        value *output);
+
+/* Whether a kernel's node has this optional input, or output. */
+bool has_input(const OrtKernelInfo *info, size_t index);
+bool has_output(const OrtKernelInfo *info, size_t index);
 
 int64_t int_attribute(const OrtKernelInfo *info, const char *name, int64_t fallback);
 float float_attribute(const OrtKernelInfo *info, const char *name, float fallback);

@@ -1,14 +1,6 @@
 #include "written_out.h"
 
-#include <stdlib.h>
-
-#include "graph.h"
-
-typedef struct kernel {
-    OrtNodeComputeInfo base;
-    pattern pattern;                    /* without its names */
-    size_t indices[MAX_PATTERN_INPUTS]; /* of the pattern's inputs, among the fused node's */
-} kernel;
+#include <math.h>
 
 /* Q, K or V. With a `group` above 1 it has rank 4, and each of its heads stands for so many. */
 typedef struct operand {
@@ -20,18 +12,25 @@ typedef struct operand {
 typedef struct run {
     const pattern *pattern;
     node_run *node;
-    value in[MAX_PATTERN_INPUTS];
+    const value *in;
     operand q, k, v;
     double scale;
-    view mask, out;
+    mask_step masks[MAX_MASK_STEPS];
+    int mask_count;
+    dims masked_shape; /* of the scores between two Reshapes, or of rank 0 if there are none */
+    view out;
 } run;
 
 /* ---- Q, K and V ---- */
 
-static OrtStatus *apply_factor(const run *r, const step *s, double *scale) {
+/* `rank` is that of the tensor which it scales. */
+static OrtStatus *apply_factor(const run *r, const step *s, size_t rank, double *scale) {
     const value *x = &r->in[s->operand];
-    if (element_count(x->shape, x->rank) != 1) return invalid("the scale is not one number");
+    if (element_count(x->shape, x->rank) != 1 || x->rank > rank)
+        return invalid("the scale is not one number");
     const double number = number_at(x->data, x->type, 0);
+    if (number != 0 && !(fabs(number) <= LARGEST_SCALE && fabs(number) >= 1 / LARGEST_SCALE))
+        r->node->doubt = "a scale is huge, tiny or not finite";
     *scale = s->kind == DIVIDE ? *scale / number : *scale * number;
     return NULL;
 }
@@ -53,7 +52,7 @@ static OrtStatus *apply_step(run *r, const step *s, const step *end, bool keep_g
     view *v = &x->view;
     dims shape = v->shape, target;
     if (s->kind == TRANSPOSE) return transpose(v, &s->permutation);
-    if (s->kind == MULTIPLY || s->kind == DIVIDE) return apply_factor(r, s, &x->factor);
+    if (s->kind == MULTIPLY || s->kind == DIVIDE) return apply_factor(r, s, shape.rank, &x->factor);
     const value *given = &r->in[s->operand];
     if (s->kind == EXPAND) {
         TRY(dims_of((const int64_t *)given->data, given->bytes / sizeof(int64_t), &target));
@@ -82,12 +81,18 @@ static int64_t *size_at(view *v, size_t from_end) {
     return &v->shape.size[v->shape.rank - from_end];
 }
 
+static bool reshapes(const path *p) {
+    for (const step *s = p->steps; s < p->steps + p->count; s++)
+        if (s->kind == RESHAPE) return true;
+    return false;
+}
+
 /* Leaves K as (..., keys, channels). */
 static OrtStatus *read_operands(run *r) {
     const pattern *p = r->pattern;
     TRY(read_operand(r, &p->q, false, &r->q));
-    TRY(read_operand(r, &p->k, true, &r->k));
-    TRY(read_operand(r, &p->v, true, &r->v));
+    TRY(read_operand(r, &p->k, !reshapes(&p->scores), &r->k));
+    TRY(read_operand(r, &p->v, !reshapes(&p->scores), &r->v));
     if (r->k.group != r->v.group) {
         TRY(read_operand(r, &p->k, false, &r->k));
         TRY(read_operand(r, &p->v, false, &r->v));
@@ -113,45 +118,37 @@ static dims with_matrix(const operand *x, int64_t rows, int64_t columns) {
 
 /* ---- The scores ---- */
 
-/* Masks that lie between two Reshapes broadcast against the first one's shape. */
-static OrtStatus *undo_reshape(run *r, const dims *between, const dims *after, const dims *scores) {
-    if (!same_dims(after, scores))
-        return invalid("written-out attention changes the shape of its scores");
-    if (!r->mask.type) return NULL;
-    expand(&r->mask, between);
-    return reshape(r->node, &r->mask, scores);
-}
-
-/* Finds the scale and the mask, and the shape that the scores have at the softmax. */
+/* Finds the scale and the masks, and the shape that the scores have at the softmax. */
 static OrtStatus *read_scores(run *r, dims *shape) {
     const path *p = &r->pattern->scores;
     const dims of_keys = with_matrix(&r->k, 1, *size_at(&r->k.view, 2));
     *shape = with_matrix(&r->q, *size_at(&r->q.view, 2), 1);
     TRY(broadcast_dims(shape, &of_keys));
     const dims product = *shape;
-    dims between = {0};
-    mask_step masks[MAX_MASK_STEPS];
-    int count = 0, reshapes = 0;
     for (const step *s = p->steps; s < p->steps + p->count; s++) {
         if (s->kind == MASK) {
-            mask_step *mask = &masks[count++];
+            mask_step *mask = &r->masks[r->mask_count++];
             *mask = s->mask;
             if (s->operand >= 0) TRY(view_of(&r->in[s->operand], &mask->x));
             TRY(broadcast_dims(shape, &mask->x.shape));
         } else if (s->kind == RESHAPE) {
-            reshapes++;
-            between = *shape;
+            r->masked_shape = *shape;
             TRY(reshaped_dims(shape, &r->in[s->operand], s->allow_zero));
         } else {
-            TRY(apply_factor(r, s, &r->scale));
+            TRY(apply_factor(r, s, shape->rank, &r->scale));
         }
     }
     const int64_t axis = r->pattern->softmax_axis;
     if (axis != -1 && axis + 1 != (int64_t)shape->rank)
         return invalid("written-out attention has its softmax on axis " I64 " of %zu", axis,
                        shape->rank);
-    TRY(combine_masks(r->node, masks, count, &r->mask));
-    return reshapes ? undo_reshape(r, &between, shape, &product) : NULL;
+    if (!reshapes(p)) return NULL;
+    const dims *between = &r->masked_shape;
+    if (!same_dims(shape, &product) || between->rank < 2 ||
+        memcmp(between->size + between->rank - 2, shape->size + shape->rank - 2,
+               2 * sizeof *shape->size) != 0)
+        return invalid("a Reshape of the scores does more than regroup their heads");
+    return NULL;
 }
 
 /* ---- The call ---- */
@@ -170,16 +167,48 @@ static OrtStatus *make_result(run *r, const dims *shape) {
     return order->rank ? transpose(&r->out, &inverse) : NULL;
 }
 
+/* Gives a view the leading axes that the scores have between their two Reshapes. The masks then
+ * broadcast against it as they are. */
+static OrtStatus *regroup(run *r, view *v, dims scores) {
+    dims between = r->masked_shape;
+    for (size_t n = 1; n <= 2; n++)
+        scores.size[scores.rank - n] = between.size[between.rank - n] = *size_at(v, n);
+    expand(v, &scores);
+    return reshape(r->node, v, &between);
+}
+
+static OrtStatus *regroup_all(run *r, dims *scores) {
+    const dims *between = &r->masked_shape;
+    const char *out = r->out.data;
+    if (element_count(scores->size, scores->rank - 2) !=
+        element_count(between->size, between->rank - 2))
+        return invalid("the values broadcast scores that were reshaped");
+    view *views[] = {&r->q.view, &r->k.view, &r->v.view, &r->out};
+    for (size_t n = 0; n < COUNT(views); n++)
+        TRY(regroup(r, views[n], *scores));
+    *scores = *between;
+    return r->out.data == out ? NULL : invalid("the result is transposed across regrouped heads");
+}
+
 /* The n-th (B, heads, rows, columns) part of a view of rank 4 or more. */
-static bandattn_tensor part_of(const view *v, int64_t n, bool heads_second) {
+static view part_of(const view *v, int64_t n) {
     const size_t first = v->shape.rank - 4;
     const int64_t *size = v->shape.size + first, *stride = v->stride + first;
-    const int a = heads_second ? 1 : 2, b = 3 - a;
-    return (bandattn_tensor){n ? row_at(v, n * element_count(size, 3)) : v->data,
-                             dtype_of(v->type),
+    const bool has_rows = v->data && element_count(size, 3);
+    return (view){has_rows ? row_at(v, n * element_count(size, 3)) : v->data,
+                  v->type,
+                  {4, {size[0], size[1], size[2], size[3]}},
+                  {stride[0], stride[1], stride[2], stride[3]}};
+}
+
+static bandattn_tensor tokens_first(const view *v, int64_t n) {
+    const view part = part_of(v, n);
+    const int64_t *size = part.shape.size, *stride = part.stride;
+    return (bandattn_tensor){part.data,
+                             dtype_of(part.type),
                              4,
-                             {size[0], size[a], size[b], size[3]},
-                             {stride[0], stride[a], stride[b], stride[3]}};
+                             {size[0], size[2], size[1], size[3]},
+                             {stride[0], stride[2], stride[1], stride[3]}};
 }
 
 /* Gives a view the scores' leading axes, and its own last three. */
@@ -201,27 +230,29 @@ static OrtStatus *call_library(run *r, dims scores) {
     expand_like(k, scores, kv_heads, last[2], dim);
     expand_like(v, scores, kv_heads, last[2], *size_at(v, 1));
     expand_like(&r->out, scores, heads, last[1], *size_at(v, 1));
-    if (r->mask.type) expand(&r->mask, &scores);
-    if (!element_count(r->out.shape.size, scores.rank)) return NULL;
+    for (int s = 0; s < r->mask_count; s++)
+        expand(&r->masks[s].x, &scores);
     for (int64_t n = 0; n < element_count(scores.size, scores.rank - 4); n++) {
-        const int64_t of_keys = last[2] ? n : 0; /* an empty view has no rows to count */
-        bandattn_args args = {sizeof args,
-                              .q = part_of(q, n, false),
-                              .k = part_of(k, of_keys, false),
-                              .v = part_of(v, of_keys, false),
-                              .out = part_of(&r->out, n, false),
-                              .scale = bandattn_real_of(r->scale)};
-        if (r->mask.type) args.mask = part_of(&r->mask, n, true);
-        TRY(CALL(r->node, bandattn_attention, &args));
+        const bandattn_args args = {sizeof args,
+                                    .q = tokens_first(q, n),
+                                    .k = tokens_first(k, n),
+                                    .v = tokens_first(v, n),
+                                    .out = tokens_first(&r->out, n),
+                                    .scale = bandattn_real_of(r->scale)};
+        mask_step masks[MAX_MASK_STEPS];
+        for (int s = 0; s < r->mask_count; s++) {
+            masks[s] = r->masks[s];
+            masks[s].x = part_of(&r->masks[s].x, n);
+        }
+        void *const mark = r->node->newest_block;
+        TRY(attend_masked(r->node, &args, masks, r->mask_count, r->pattern->guards_nan));
+        free_since(r->node, mark);
     }
     return NULL;
 }
 
-static OrtStatus *attend(node_run *node, const void *own) {
-    const kernel *k = own;
-    run r = {.pattern = &k->pattern, .node = node};
-    for (int n = 0; n < k->pattern.input_count; n++)
-        TRY(get_input(node->context, k->indices[n], &r.in[n]));
+OrtStatus *attend_written_out(node_run *node, const pattern *p, const value *inputs) {
+    run r = {.pattern = p, .node = node, .in = inputs};
     dims scores;
     TRY(read_operands(&r));
     TRY(read_scores(&r, &scores));
@@ -232,40 +263,7 @@ static OrtStatus *attend(node_run *node, const void *own) {
     dims result = scores;
     result.size[result.rank - 1] = *size_at(&r.v.view, 1);
     TRY(make_result(&r, &result));
+    if (!element_count(result.size, result.rank)) return NULL;
+    if (r.masked_shape.rank) TRY(regroup_all(&r, &scores));
     return call_library(&r, scores);
-}
-
-#pragma GCC diagnostic ignored "-Wunused-parameter" /* the runtime fixes these signatures */
-// NOLINTBEGIN(misc-unused-parameters)
-
-static OrtStatus *compute(OrtNodeComputeInfo *base, void *state, OrtKernelContext *context) {
-    return run_node(context, attend, base);
-}
-
-static OrtStatus *no_state(OrtNodeComputeInfo *base, OrtNodeComputeContext *context, void **state) {
-    *state = NULL;
-    return NULL;
-}
-
-static void release_state(OrtNodeComputeInfo *base, void *state) {}
-
-// NOLINTEND(misc-unused-parameters)
-
-OrtStatus *compile_pattern(const pattern *p, const OrtNode *fused, OrtNodeComputeInfo **result) {
-    const OrtValueInfo *inputs[MAX_PATTERN_INPUTS + 1] = {0};
-    TRY(ort->Node_GetInputs(fused, inputs, MAX_PATTERN_INPUTS));
-    kernel k = {{PLUGIN_API_VERSION, no_state, compute, release_state}, *p, {0}};
-    for (int n = 0; n < p->input_count; n++) {
-        size_t *index = &k.indices[n];
-        while (inputs[*index] && strcmp(value_name(inputs[*index]), p->inputs[n]) != 0)
-            ++*index;
-        if (!inputs[*index]) return invalid("the fused node lacks the input %s", p->inputs[n]);
-        k.pattern.inputs[n] = NULL;
-    }
-    k.pattern.output = NULL;
-    kernel *copy = malloc(sizeof k);
-    if (!copy) return out_of_memory();
-    *copy = k;
-    *result = &copy->base;
-    return NULL;
 }

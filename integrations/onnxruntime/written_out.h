@@ -1,10 +1,10 @@
-/* The kernel that runs in place of a pattern's nodes. */
+/* Computes a pattern of written-out attention, as calls of the public API. */
 #ifndef PLUGIN_WRITTEN_OUT_H
 #define PLUGIN_WRITTEN_OUT_H
 
 #include "pattern.h"
 
-/* The result is one allocation, and does not refer to `p`. */
-OrtStatus *compile_pattern(const pattern *p, const OrtNode *fused, OrtNodeComputeInfo **result);
+/* `inputs` are the pattern's, in its order. Writes the node's one output. */
+OrtStatus *attend_written_out(node_run *node, const pattern *p, const value *inputs);
 
 #endif

@@ -1,6 +1,7 @@
 """Building small ONNX models, and running them with and without the plug-in."""
 
 import ctypes
+import os
 
 import numpy as np
 import onnxruntime
@@ -16,7 +17,15 @@ try:
 except RuntimeError:
     pytest.skip("the ONNX Runtime plug-in was not built", allow_module_level=True)
 
+# `make sanitize-onnx` names another build of the plug-in.
+if SANITIZED := os.environ.get("BANDATTN_TEST_ONNX_PLUG_IN"):
+    onnxruntime.register_execution_provider_library("bandattn", SANITIZED)
+
 ATTENTION_INPUTS = ("Q", "K", "V", "attn_mask", "past_key", "past_value", "nonpad_kv_seqlen")
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
 def type_of(array):
@@ -47,7 +56,11 @@ def attention_model(feeds, outputs=("Y",), opset=25, **attributes):
 
 
 def session_of(model, plug_in=True):
-    return onnxruntime.InferenceSession(model.SerializeToString(), enable() if plug_in else None)
+    options = enable() if plug_in else onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if SANITIZED:  # ASan sees the ends of a tensor only if it is an allocation of its own
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
 def _as_array(value):
@@ -78,10 +91,12 @@ def microsoft_model(operator, inputs, feeds, outputs, **attributes):
 
 
 def ours_and_stock(model, feeds, taken):
-    """The outputs with and without the plug-in, which must take exactly these operators."""
+    """The outputs with and without the plug-in, which must itself run exactly these operators."""
     session = session_of(model)
     assert [operator for operator, _ in nodes_taken(session)] == taken, nodes_left(session)
-    return run(session, feeds), run(session_of(model, plug_in=False), feeds)
+    ours = run(session, feeds)
+    assert not taken or nodes_left(session) == []
+    return ours, run(session_of(model, plug_in=False), feeds)
 
 
 def assert_agree(ours, stock, tolerance=None):
@@ -89,6 +104,16 @@ def assert_agree(ours, stock, tolerance=None):
         assert (mine.shape, mine.dtype) == (theirs.shape, theirs.dtype)
         limit = tolerance or {"float32": 2e-5, "float16": 8e-3}[mine.dtype.name]
         np.testing.assert_allclose(mine, theirs, rtol=0, atol=limit, equal_nan=False)
+
+
+def assert_same(model, feeds):
+    """For a model whose one node is taken, NaN included. Says why it was handed back, if it was."""
+    session = session_of(model)
+    assert len(nodes_taken(session)) == 1, nodes_left(session)
+    stock = run(session_of(model, plug_in=False), feeds)
+    for mine, theirs in zip(run(session, feeds), stock, strict=True):
+        np.testing.assert_allclose(mine, theirs, rtol=0, atol=2e-5, strict=True)
+    return "".join(reason for _, _, reason in nodes_left(session))
 
 
 def reason_left(model):

@@ -8,123 +8,21 @@ import pytest
 import bandattn
 from onnx_models import (
     assert_agree,
-    microsoft_model,
     ours_and_stock,
     reason_left,
     run,
     session_of,
 )
+from onnx_nodes import STEPS, GroupQueryNode, group_query_model
 
-INPUTS = ["query", "key", "value", "past_key", "past_value", "seqlens_k", "total", "cos", "sin"]
-INPUTS += ["position_ids", "bias", "head_sink", "k_scale", "v_scale", "q_norm", "k_norm"]
-INPUTS += ["query_seqlens"]
 TAKEN = ["GroupQueryAttention"]
-STEPS = ["prompt", "decode", "chunk", "padded chunks", "shared cache"]
-
-
-def model_of(feeds, more_outputs=(), **attributes):
-    cache = feeds.get("past_key", feeds["query"])
-    outputs = {"output": feeds["query"], "present_key": cache, "present_value": cache}
-    outputs |= dict.fromkeys(more_outputs, feeds["query"])
-    return microsoft_model("GroupQueryAttention", INPUTS, feeds, outputs, **attributes)
-
-
-class Node:
-    """A random node. `new` counts each sequence's real queries, and `lengths` all its tokens."""
-
-    def __init__(self, seed, step, dtype=np.float32, options=True):
-        rng = self.rng = np.random.default_rng(seed)
-        self.dtype = dtype
-        self.kv_heads, self.dim = int(rng.integers(1, 4)), int(rng.choice([16, 32, 80]))
-        self.heads = self.kv_heads * int(rng.integers(1, 5))
-        self.attributes = {"num_heads": self.heads, "kv_num_heads": self.kv_heads}
-        self._choose_lengths(step)
-        self._add_tensors(step)
-        if options:
-            self._add_options(step)
-
-    def normal(self, *shape):
-        return self.rng.standard_normal(shape).astype(self.dtype)
-
-    def chance(self, p=0.4):
-        return self.rng.random() < p
-
-    def _choose_lengths(self, step):
-        rng = self.rng
-        self.batch = 1 if step == "chunk" else int(rng.integers(1, 4))
-        self.tokens = 1 if step in ("decode", "shared cache") else int(rng.integers(2, 150))
-        self.new = np.full(self.batch, self.tokens)
-        if step in ("prompt", "padded chunks"):
-            self.new[1:] = rng.integers(step == "prompt", self.tokens + 1, self.batch - 1)
-        self.past = rng.integers(1, 300, self.batch) * (step != "prompt")
-        self.lengths = self.past + self.new
-        self.total = int(self.past.max()) + self.tokens
-
-    def _add_tensors(self, step):
-        feeds = self.feeds = {
-            "seqlens_k": self.lengths.astype(np.int32) - 1,
-            "total": np.array(self.total, np.int32),
-        }
-        if step != "shared cache" and self.chance():
-            width = (self.heads + 2 * self.kv_heads) * self.dim
-            feeds["query"] = self.normal(self.batch, self.tokens, width)
-        else:
-            feeds["query"] = self.normal(self.batch, self.tokens, self.heads * self.dim)
-            tokens = 0 if step == "shared cache" else self.tokens
-            for name in ("key", "value"):
-                feeds[name] = self.normal(self.batch, tokens, self.kv_heads * self.dim)
-        if step != "prompt" or self.chance():
-            grows = step != "shared cache" and self.chance()
-            slots = self.total - self.tokens if grows else self.total + int(self.rng.integers(9))
-            for name in ("past_key", "past_value"):
-                feeds[name] = self.normal(self.batch, self.kv_heads, slots, self.dim)
-        if step == "padded chunks":
-            feeds["query_seqlens"] = self.new.astype(np.int32)
-
-    def _add_options(self, step):
-        rng, feeds = self.rng, self.feeds
-        choices = {"scale": 0.11, "softcap": 2.0, "smooth_softmax": 1}
-        choices |= {"local_window_size": int(rng.integers(1, 200))}
-        self.attributes |= {name: x for name, x in choices.items() if self.chance()}
-        if step != "padded chunks" and "local_window_size" not in self.attributes and self.chance():
-            self.attributes["causal"] = 0
-        if self.chance(0.6):
-            self.attributes |= {"do_rotary": 1, "rotary_interleaved": int(self.chance())}
-            angles = rng.uniform(0, 7, (self.total + 20, rng.choice([8, self.dim // 2])))
-            feeds |= {"cos": np.cos(angles).astype(self.dtype)}
-            feeds |= {"sin": np.sin(angles).astype(self.dtype)}
-            if self.chance():
-                feeds["position_ids"] = rng.integers(0, 20, (self.batch, self.tokens))
-        if self.chance():
-            leading = [size if self.chance() else 1 for size in (self.batch, self.heads)]
-            feeds["bias"] = self.normal(*leading, self.tokens, self.total)
-        if self.chance():
-            feeds["head_sink"] = self.normal(self.heads)
-
-    def quantize(self, mode, code_type=np.int8):
-        shape = (1,) if mode == "PER_TENSOR" else (1, self.kv_heads, 1, self.dim)
-        self.attributes |= {"k_quant_type": mode, "v_quant_type": mode, "kv_cache_bit_width": 8}
-        for past, scale in (("past_key", "k_scale"), ("past_value", "v_scale")):
-            empty = np.zeros((self.batch, self.kv_heads, 0, self.dim))
-            self.feeds[past] = (30 * self.feeds.get(past, empty)).clip(-127, 127).astype(code_type)
-            self.feeds[scale] = self.rng.uniform(0.02, 0.04, shape).astype(np.float32)
-
-    def model(self):
-        return model_of(self.feeds, **self.attributes)
-
-    def specified(self, outputs):
-        """Padded queries, and slots past a sequence's length, may hold anything."""
-        y, *caches = outputs
-        is_query = np.arange(self.tokens) < self.new[:, None]
-        is_key = np.arange(caches[0].shape[2]) < self.lengths[:, None]
-        return [y[is_query], *(cache.swapaxes(1, 2)[is_key] for cache in caches)]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("step", STEPS)
 def test_random_nodes_agree_with_the_runtime(step, dtype, subtests):
     for seed in range(30):
-        node = Node(seed, step, dtype)
+        node = GroupQueryNode(seed, step, dtype)
         with subtests.test(seed=seed, attributes=node.attributes, inputs=list(node.feeds)):
             ours, stock = ours_and_stock(node.model(), node.feeds, TAKEN)
             assert [x.shape for x in ours] == [x.shape for x in stock]
@@ -135,7 +33,7 @@ def test_random_nodes_agree_with_the_runtime(step, dtype, subtests):
 @pytest.mark.parametrize("step", STEPS[:4])
 def test_an_int8_cache_agrees_with_the_runtime(step, mode, subtests):
     for seed in range(10):
-        node = Node(seed, step)
+        node = GroupQueryNode(seed, step)
         node.quantize(mode)
         with subtests.test(seed=seed, attributes=node.attributes, inputs=list(node.feeds)):
             ours, stock = map(node.specified, ours_and_stock(node.model(), node.feeds, TAKEN))
@@ -149,7 +47,7 @@ def test_an_int8_cache_agrees_with_the_runtime(step, mode, subtests):
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 def test_an_fp8_cache_follows_the_definition(dtype):
     """The runtime has no kernel for it on the CPU."""
-    node = Node(1, "decode", dtype, options=False)
+    node = GroupQueryNode(1, "decode", dtype, options=False)
     node.quantize("PER_CHANNEL", ml_dtypes.float8_e4m3fn)
     y, *caches = run(session_of(node.model()), node.feeds)
     packed = node.feeds["query"].reshape(node.batch, 1, -1, node.dim)  # this seed packs QKV
@@ -166,7 +64,7 @@ def test_an_fp8_cache_follows_the_definition(dtype):
 
 
 def test_a_present_in_the_memory_of_its_past():
-    node = Node(3, "decode")
+    node = GroupQueryNode(3, "decode")
     node.feeds |= {
         name: node.normal(node.batch, node.kv_heads, node.total + 5, node.dim)
         for name in ("past_key", "past_value")
@@ -199,6 +97,13 @@ def decode_feeds():
     }
 
 
+def test_heads_without_channels():
+    """The runtime's kernel crashes on them, so they must not be handed back."""
+    feeds = {name: x[..., :0] if x.ndim > 1 else x for name, x in decode_feeds().items()}
+    outputs = run(session_of(group_query_model(feeds, num_heads=2, kv_num_heads=1)), feeds)
+    assert [x.shape for x in outputs] == [(1, 1, 0), (1, 1, 5, 0), (1, 1, 5, 0)]
+
+
 def floats(*shape):
     return np.ones(shape, np.float32)
 
@@ -225,7 +130,7 @@ def floats(*shape):
 )
 def test_a_malformed_node_fails_as_it_does_in_the_runtime(change, attributes, message):
     feeds = decode_feeds() | change
-    model = model_of(feeds, num_heads=2, kv_num_heads=1, **attributes)
+    model = group_query_model(feeds, num_heads=2, kv_num_heads=1, **attributes)
     with pytest.raises(Exception, match="ONNXRuntimeError"):
         run(session_of(model, plug_in=False), feeds)
     with pytest.raises(Exception, match=f"ONNXRuntimeError.*bandattn: .*{message}"):
@@ -236,6 +141,7 @@ def test_a_malformed_node_fails_as_it_does_in_the_runtime(change, attributes, me
     ("change", "attributes", "reason"),
     [
         ({}, {"sliding_window_cache": 1, "local_window_size": 4}, "it sets sliding_window_cache"),
+        ({}, {"local_window_size": 2**40}, "its causal is 1 and its local_window_size"),
         ({}, {"qk_output": 1, "more_outputs": ["qk"]}, 'it has the further output "qk"'),
         ({"q_norm": floats(16), "k_norm": floats(16)}, {}, "it has the input q_norm_weight"),
         (
@@ -247,5 +153,5 @@ def test_a_malformed_node_fails_as_it_does_in_the_runtime(change, attributes, me
     ],
 )
 def test_what_is_left_to_the_runtime(change, attributes, reason):
-    model = model_of(decode_feeds() | change, num_heads=2, kv_num_heads=1, **attributes)
+    model = group_query_model(decode_feeds() | change, num_heads=2, kv_num_heads=1, **attributes)
     assert reason_left(model).startswith(reason)

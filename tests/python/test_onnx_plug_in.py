@@ -1,23 +1,15 @@
-"""The plug-in in whole graphs: caches, exported models, and malformed or unsuited nodes."""
-
-import subprocess
-import sys
+"""The plug-in in whole graphs: caches, and malformed or unsuited nodes."""
 
 import numpy as np
 import onnxruntime
 import pytest
-import torch
-import transformers
+from ml_dtypes import bfloat16
 from onnx import TensorProto, helper
 
 from bandattn.compat import onnxruntime as plug_in
 from bandattn.compat.onnxruntime import enable, nodes_taken
 from definition import define
-from onnx_models import attention_model, model_of, run, session_of
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+from onnx_models import attention_model, model_of, normal, run, session_of
 
 
 def ramp(sq, sk):
@@ -40,7 +32,7 @@ def test_the_position_of_a_single_causal_query():
     whole = ramp(1, 4)
     past = {"past_key": whole["K"][:, :, :2], "past_value": whole["V"][:, :, :2]}
     fresh = {name: whole[name][:, :, 2:] for name in "KV"}
-    assert output_of(whole | past | fresh, is_causal=1) == [2]
+    assert output_of(whole | past | fresh, opset=25, is_causal=1) == [2]
 
 
 def test_a_mask_with_one_key_broadcasts_only_in_opset_23():
@@ -125,7 +117,9 @@ FLAT = {"Q": normal(1, 5, 32), "K": normal(1, 6, 16), "V": normal(1, 6, 16)}
         ({"V": normal(1, 2, 5, 8)}, {}, "K and V differ"),
         ({"V": FLAT["V"]}, {}, "V has rank 3"),
         ({"attn_mask": normal(5, 7)}, {}, "at most 6 keys"),
-        ({"attn_mask": normal(4, 6)}, {}, r"mask has shape \(4, 6\)"),
+        ({"attn_mask": normal(4, 6)}, {}, "attn_mask has 4 on axis 0"),
+        ({"Q": normal(2, 4, 5, 8)}, {}, "Q and K differ in their batch size"),
+        ({}, {"is_causal": 2}, "is_causal is 2"),
         (FLAT, {}, "q_num_heads is 0"),
         (FLAT, {"q_num_heads": 5, "kv_num_heads": 1}, "q_num_heads is 5"),
         ({}, {"q_num_heads": 4}, "only with rank 3"),
@@ -136,7 +130,9 @@ FLAT = {"Q": normal(1, 5, 32), "K": normal(1, 6, 16), "V": normal(1, 6, 16)}
     ],
 )
 def test_a_malformed_node_names_its_fault(change, attributes, message):
+    """In bf16, which the runtime lacks. In f32 it finds a meaning for some of these."""
     feeds = {"Q": normal(1, 4, 5, 8), "K": normal(1, 2, 6, 8), "V": normal(1, 2, 6, 8)} | change
+    feeds = {name: x.astype(bfloat16) if x.dtype == "f" else x for name, x in feeds.items()}
     with pytest.raises(Exception, match=f"(?s)ONNXRuntimeError.*{message}"):
         run(session_of(attention_model(feeds, **attributes)), feeds)
 
@@ -206,45 +202,3 @@ def test_a_build_without_it_says_how_to_get_it(monkeypatch, tmp_path):
     monkeypatch.setattr(plug_in, "_devices", list)
     with pytest.raises(RuntimeError, match="CMAKE_PREFIX_PATH"):
         enable()
-
-
-def exported(model, inputs):
-    program = torch.onnx.export(model.eval(), kwargs=inputs, opset_version=23, verbose=False)
-    session = session_of(program.model_proto)
-    assert len(nodes_taken(session)) == model.config.num_hidden_layers
-    return session.run(None, {x.name: inputs[x.name].numpy() for x in session.get_inputs()})[0]
-
-
-@torch.no_grad()
-def test_a_pretrained_model_exported_by_torch():
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    try:
-        model = transformers.AutoModel.from_pretrained(name, attn_implementation="sdpa")
-    except OSError as error:
-        pytest.skip(f"{name} cannot be had: {error}")
-    texts = ["Short.", "A sentence that runs on for a good deal longer than the first one does."]
-    inputs = dict(
-        transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
-    )
-    np.testing.assert_allclose(
-        exported(model, inputs), model(**inputs).last_hidden_state, atol=1e-4
-    )
-
-
-MEMORY = """
-import re, sys, numpy as np
-sys.path.insert(0, sys.argv[1])
-from onnx_models import attention_model, session_of
-def peak(): return 1024 * int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
-feeds = {name: np.ones((1, 1, 16384, 16), np.float32) for name in "QKV"}
-session = session_of(attention_model(feeds, is_causal=1))
-before = peak()
-assert (session.run(None, feeds)[0] > 0.99).all()
-print(peak() - before)
-"""
-
-
-def test_a_long_prefill_takes_little_memory(request):
-    """Its scores would take a gibibyte."""
-    command = [sys.executable, "-c", MEMORY, request.path.parent]
-    assert int(subprocess.run(command, capture_output=True, check=True).stdout) < 32 << 20

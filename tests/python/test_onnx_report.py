@@ -54,6 +54,31 @@ def test_attention_inside_a_function_is_found(capfd):
     assert warnings_of(capfd, "y = own.layer (x)", function_of(ATTENTION)) == [[], []]
 
 
+def test_nodes_beside_a_function_are_listed_once(capfd):
+    """The runtime offers this graph again after it has inlined the function."""
+    body = "[mha] a = com.microsoft.MultiHeadAttention <num_heads = 2> (x, x, x)\ny = own.layer (a)"
+    assert warnings_of(capfd, body, function_of("y = Neg (x)")) == [[], []]
+    model = onnx.parser.parse_model(f"{HEADER} {{ {body} }} {function_of(ATTENTION)}")
+    session = session_of(model)
+    assert sorted(op for op, _ in nodes_taken(session)) == ["MultiHeadAttention", "Softmax"]
+    assert nodes_left(session) == []
+
+
+def test_a_node_that_is_handed_back_warns_once(capfd):
+    options = enable()
+    options.log_severity_level = 2
+    model = onnx.parser.parse_model(f"{HEADER} {{ {ATTENTION} }}")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    for number in (1, np.nan, np.nan, 1):
+        [y] = session.run(None, {"x": np.full((1, 4, 8), number, np.float32)})
+        np.testing.assert_array_equal(y, number)
+    assert capfd.readouterr().err.count('handed a call of the Softmax node "softmax" back') == 1
+    assert nodes_taken(session) == [("Softmax", "softmax")]
+    assert nodes_left(session) == [
+        ("Softmax", "softmax", "a call was handed back: a score is huge or not finite")
+    ]
+
+
 def test_a_function_without_attention_warns_once(capfd):
     at_creation, later = warnings_of(capfd, "y = own.layer (x)", function_of("y = Neg (x)"))
     assert len(at_creation + later) == 1

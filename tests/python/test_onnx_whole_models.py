@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import onnxruntime
 import onnxruntime_genai
 import pytest
@@ -14,7 +15,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from onnxruntime.transformers.optimizer import optimize_model
 
 from bandattn.compat.onnxruntime import enable, enable_genai, library_path, nodes_left, nodes_taken
-from onnx_models import assert_agree
+from onnx_models import assert_agree, assert_same, session_of
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
 SIZES |= {"intermediate_size": 64}
@@ -55,9 +56,9 @@ class Positional(torch.nn.Module):
 
 def check_model(path, feeds, taken, tolerance=None):
     ours, stock = (onnxruntime.InferenceSession(path, options) for options in (enable(), None))
-    assert nodes_left(ours) == []
     assert [operator for operator, _ in nodes_taken(ours)] == taken
     assert_agree(ours.run(None, feeds), stock.run(None, feeds), tolerance)
+    assert nodes_left(ours) == []
 
 
 # The newer exporter takes far longer, so it gets the forms that the older one does not write. The
@@ -92,6 +93,19 @@ def test_an_export_of_torch(family, attention, dynamo, tmp_path):
     check_model(path, feeds, ["Softmax"] * (3 if family == "whisper" else 1))
 
 
+class SelfAttention(torch.nn.MultiheadAttention):
+    def forward(self, x):
+        return super().forward(x, x, x, need_weights=False)[0]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_export_with_one_wide_head(tmp_path):
+    path, x = tmp_path / "model.onnx", torch.randn(2, 5, 1280)
+    free = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}, "dynamo": False}
+    torch.onnx.export(SelfAttention(1280, 1, batch_first=True).eval(), (x,), path, **free)
+    assert "head size 1280" in assert_same(onnx.load(path), {"x": x.numpy()})
+
+
 def fetched(download, name, *arguments, **options):
     try:
         return download(name, *arguments, **options)
@@ -111,6 +125,31 @@ def test_mini_lm(file, operator, tmp_path):
     tokenizer = fetched(transformers.AutoTokenizer.from_pretrained, name)
     feeds = dict(tokenizer(texts, padding=True, return_tensors="np"))
     check_model(path, feeds, [operator] * 6, tolerance=1e-4)  # rounding adds up over six layers
+
+
+def exported(model, inputs):
+    program = torch.onnx.export(model.eval(), kwargs=inputs, opset_version=23, verbose=False)
+    session = session_of(program.model_proto)
+    assert len(nodes_taken(session)) == model.config.num_hidden_layers
+    outputs = session.run(None, {x.name: inputs[x.name].numpy() for x in session.get_inputs()})
+    assert nodes_left(session) == []
+    return outputs[0]
+
+
+@torch.no_grad()
+def test_a_pretrained_model_exported_by_torch():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    try:
+        model = transformers.AutoModel.from_pretrained(name, attn_implementation="sdpa")
+    except OSError as error:
+        pytest.skip(f"{name} cannot be had: {error}")
+    texts = ["Short.", "A sentence that runs on for a good deal longer than the first one does."]
+    inputs = dict(
+        transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt")
+    )
+    np.testing.assert_allclose(
+        exported(model, inputs), model(**inputs).last_hidden_state, atol=1e-4
+    )
 
 
 def greedy_tokens(config, prompts):
@@ -136,7 +175,9 @@ def test_smol_lm_under_genai(tmp_path, capfd):
     ours.overlay(json.dumps({"model": {"decoder": {"session_options": {"log_severity_level": 1}}}}))
     prompts = ["The capital of France is", "Once upon a time, in a village by the sea, there"]
     tokens = greedy_tokens(ours, prompts)
-    assert capfd.readouterr().err.count("bandattn takes the GroupQueryAttention node") == 30
+    log = capfd.readouterr().err
+    assert log.count("bandattn takes the GroupQueryAttention node") == 30
+    assert "bandattn handed" not in log
     assert tokens == greedy_tokens(onnxruntime_genai.Config(str(tmp_path)), prompts)
     assert len(np.unique(tokens[0])) > 10
     (tmp_path / "model.onnx.data").unlink()  # half a gigabyte, which pytest would keep

@@ -34,25 +34,47 @@ def _devices() -> list[onnxruntime.OrtEpDevice]:
     return [device for device in onnxruntime.get_ep_devices() if device.ep_name == _NAME]
 
 
+def _is_enabled(options: onnxruntime.SessionOptions) -> bool:
+    try:
+        return bool(options.get_session_config_entry(f"{_NAME}.enabled"))
+    except RuntimeError:
+        return False
+
+
+def _stop_fusing_if_saved(options: onnxruntime.SessionOptions) -> None:
+    """The runtime cannot save nodes that a plug-in has fused."""
+    if options.optimized_model_filepath and _is_enabled(options):
+        options.add_session_config_entry(f"{_NAME}.written_out", "0")
+
+
+@cache
+def _watch_the_path_for_saving() -> None:
+    """It may be set after `enable`, and the runtime gives a plug-in no way to read it."""
+    path = onnxruntime.SessionOptions.optimized_model_filepath
+
+    def set_path(options: onnxruntime.SessionOptions, value: Any) -> None:
+        path.fset(options, value)
+        _stop_fusing_if_saved(options)
+
+    onnxruntime.SessionOptions.optimized_model_filepath = path.setter(set_path)
+
+
 def enable(
     session_options: onnxruntime.SessionOptions | None = None,
 ) -> onnxruntime.SessionOptions:
     """Make sessions with these options use the plug-in. Returns the options, new ones if need be.
 
-    Do not also pass `providers` to `InferenceSession`: those replace the ones in the options.
+    A session that is also given `providers` uses only those, so list "bandattn" first there.
     """
     options = onnxruntime.SessionOptions() if session_options is None else session_options
     with _registering:
         if not _devices():
             onnxruntime.register_execution_provider_library(_NAME, str(library_path()))
-    try:
-        options.get_session_config_entry(f"{_NAME}.enabled")
-    except RuntimeError:
+        _watch_the_path_for_saving()
+    if not _is_enabled(options):
         options.add_provider_for_devices(_devices(), {})
-        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.add_session_config_entry(f"{_NAME}.enabled", "1")
-    if options.optimized_model_filepath:  # the runtime cannot save nodes that a plug-in has fused
-        options.add_session_config_entry(f"{_NAME}.written_out", "0")
+    _stop_fusing_if_saved(options)
     return options
 
 
@@ -74,6 +96,15 @@ def enable_genai(config: Any) -> Any:
     return config
 
 
+def _report(session: onnxruntime.InferenceSession) -> list[tuple[str, str, str]]:
+    """Each node's operator, name and reason, which is empty if it was taken."""
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "nodes")
+        session.set_ep_dynamic_options({f"{_NAME}.save_report": str(path)})
+        fields = path.read_bytes().decode(errors="replace").split("\0")[:-1]
+    return list(zip(fields[::3], fields[1::3], fields[2::3], strict=True))
+
+
 def nodes_taken(session: onnxruntime.InferenceSession) -> list[tuple[str, str]]:
     """The operator and the name of each node that the plug-in runs in this session.
 
@@ -81,24 +112,17 @@ def nodes_taken(session: onnxruntime.InferenceSession) -> list[tuple[str, str]]:
     """
     if _NAME not in session.get_providers():
         return []
-    return [
-        (node.op_type, node.name)
-        for part in session.get_provider_graph_assignment_info()
-        if part.ep_name == _NAME
-        for node in part.get_nodes()
-        if node.op_type == "Softmax" or len(part.get_nodes()) == 1
-    ]
+    return [(operator, name) for operator, name, reason in _report(session) if not reason]
 
 
 def nodes_left(session: onnxruntime.InferenceSession) -> list[tuple[str, str, str]]:
-    """The operator and the name of each attention node that the plug-in left, and the reason."""
+    """The operator and the name of each attention node that the plug-in left, and the reason.
+
+    A node that it took is listed here too, once it has handed a call of it back to the runtime.
+    """
     if _NAME not in session.get_providers():
         raise ValueError(
-            "this session does not use the plug-in: make it with enable() as its options, and "
-            "without providers"
+            "this session does not use the plug-in: make it with enable() as its options, and if "
+            f'it has providers, with "{_NAME}" among them'
         )
-    with TemporaryDirectory() as folder:
-        path = Path(folder, "nodes")
-        session.set_ep_dynamic_options({f"{_NAME}.save_nodes_left": str(path)})
-        fields = path.read_bytes().decode(errors="replace").split("\0")[:-1]
-    return list(zip(fields[::3], fields[1::3], fields[2::3], strict=True))
+    return [(operator, name, reason) for operator, name, reason in _report(session) if reason]
