@@ -21,7 +21,7 @@ LLAMA_CPP_READY := build/ggml-source/llama_cpp_python-$(LLAMA_CPP_PYTHON).ready
 MAKEFLAGS += --no-print-directory
 .PHONY: run build onnxruntime-headers python test test-c test-python test-package test-torch test-ggml test-arm \
 	test-windows test-cuda test-hip wheels abi zoo faults doctor-score gpu-check build-cuda build-sanitizers sanitize \
-	lint lint-cuda lint-hip format bench bench-llama clean
+	sanitize-onnx lint lint-cuda lint-hip format bench bench-llama clean
 
 run: build/release/CMakeCache.txt
 	cmake --build build/release -j $(JOBS) --target example_layer
@@ -171,6 +171,18 @@ sanitize: build-sanitizers
 		ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure -E '^($(NOT_SANITIZED))$$'
 	BANDATTN_TEST_SCALE=0.15 setarch -R \
 		ctest --test-dir build/tsan -j $(JOBS) --output-on-failure -R '^((gradient_)?bits|interrupt|pool)$$'
+
+# The ONNX Runtime plug-in of that build, in the stock runtime, which throws C++ exceptions and does
+# not free all that it has. These tests need no PyTorch, which conftest.py would import.
+SANITIZED_ONNX := handing_back near_misses plug_in written_out \
+	$(if $(QUICK),,group_query multi_head report sessions standard)
+sanitize-onnx: build/sanitize/CMakeCache.txt python
+	cmake --build build/sanitize -j $(JOBS) --target bandattn_onnxruntime
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 \
+	BANDATTN_TEST_ONNX_PLUG_IN=$(CURDIR)/build/sanitize/integrations/onnxruntime/libbandattn_onnxruntime.so \
+		$(BIN)/pytest -q -n $(JOBS) --noconftest --capture=sys -m 'not slow' \
+		$(SANITIZED_ONNX:%=tests/python/test_onnx_%.py)
 
 # The static analyzer's budget of steps for each function is 225,000 by default.
 SHALLOW := -Xclang -analyzer-config -Xclang max-nodes=75000
