@@ -162,11 +162,8 @@ static OrtStatus *write_scores(const run *r) {
 /* Where the runtime's answer depends on its opset or departs from the standard, or else NULL. */
 static const char *doubt_of_node(const run *r) {
     const attributes *a = &r->kernel->attributes;
-    const int32_t softmax = dtype_of((ONNXTensorElementDataType)a->softmax_precision);
     if ((a->scale.given && a->scale.value <= 0) || !(a->softcap >= 0))
         return "the scale or the softcap is not positive";
-    if (element_size(softmax) < sizeof(float) && softmax != r->in.q.dtype)
-        return "softmax_precision rounds the scores";
     if (a->causal && r->in.q.shape[1] == 1 && r->in.past && r->in.k.shape[1] > 1)
         return "one causal query follows a past, and comes with several keys";
     return NULL;

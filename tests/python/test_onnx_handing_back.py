@@ -146,9 +146,7 @@ def test_a_standard_node(change, attributes, reason, opset):
     assert reason in assert_same(attention_model(feeds, outputs, opset, **attributes), feeds)
 
 
-@pytest.mark.parametrize(
-    "attributes", [{"scale": -0.5}, {"softcap": -0.5}, {"softmax_precision": 10}]
-)
+@pytest.mark.parametrize("attributes", [{"scale": -0.5}, {"softcap": -0.5}])
 def test_odd_attributes_of_opset_25(attributes):
     assert "handed back" in assert_same(attention_model(QKV, **attributes), QKV)
 

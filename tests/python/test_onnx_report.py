@@ -54,14 +54,11 @@ def test_attention_inside_a_function_is_found(capfd):
     assert warnings_of(capfd, "y = own.layer (x)", function_of(ATTENTION)) == [[], []]
 
 
-def test_nodes_beside_a_function_are_listed_once(capfd):
-    """The runtime offers this graph again after it has inlined the function."""
-    body = "[mha] a = com.microsoft.MultiHeadAttention <num_heads = 2> (x, x, x)\ny = own.layer (a)"
-    assert warnings_of(capfd, body, function_of("y = Neg (x)")) == [[], []]
-    model = onnx.parser.parse_model(f"{HEADER} {{ {body} }} {function_of(ATTENTION)}")
-    session = session_of(model)
-    assert sorted(op for op, _ in nodes_taken(session)) == ["MultiHeadAttention", "Softmax"]
-    assert nodes_left(session) == []
+def test_a_node_that_is_offered_twice_is_listed_once():
+    """The runtime has no kernel for Mish, and offers the graph again after it has expanded it."""
+    body = "[mha] a = com.microsoft.MultiHeadAttention <num_heads = 2> (x, x, x)\ny = Mish (a)"
+    session = session_of(onnx.parser.parse_model(f"{HEADER} {{ {body} }}"))
+    assert (nodes_taken(session), nodes_left(session)) == ([("MultiHeadAttention", "mha")], [])
 
 
 def test_a_node_that_is_handed_back_warns_once(capfd):
