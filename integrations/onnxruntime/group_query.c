@@ -131,6 +131,7 @@ static OrtStatus *read_lengths(run *r) {
 static OrtStatus *list_positions(run *r, int64_t **positions) {
     const value *ids = &r->in[POSITIONS];
     const int64_t *given = (const int64_t *)ids->data;
+    r->node->is_unsafe = ids->given && ids->rank < 2;
     if (ids->given && (ids->rank != 2 || ids->shape[0] != r->batch || ids->shape[1] < r->tokens))
         return invalid("position_ids must have shape (batch, tokens) = (" I64 ", " I64 ")",
                        r->batch, r->tokens);

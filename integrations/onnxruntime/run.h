@@ -12,7 +12,7 @@ typedef struct node_run {
     OrtAllocator *allocator;
     void *newest_block; /* each starts with the address of the one before */
     const char *doubt;  /* if set, why the result may not be the runtime's */
-    bool is_unsafe;     /* the runtime's kernel would read out of bounds, so a refusal is final */
+    bool is_unsafe;     /* the runtime's kernel would overrun or abort, so a refusal is final */
 } node_run;
 
 /* The CPU's memory, as the runtime describes it. */

@@ -254,12 +254,14 @@ class Standard(Operator):
 
 
 class GroupQuery(Operator):
+    rigid = ("position_ids",)  # the runtime aborts if they lack an axis
+
     def model(self):
         node = GroupQueryNode(self.seed, self.pick(*STEPS), self.dtype)
         # The runtime does not write rows that pad a chunk, and its kernels give those that pad a
         # prompt different windows.
         if "query_seqlens" in node.feeds or "local_window_size" in node.attributes:
-            self.specified, self.rigid = node.specified, ("query",)
+            self.specified, self.rigid = node.specified, (*self.rigid, "query")
             self.unused = ("query_seqlens", "seqlens_k")
         if "local_window_size" in node.attributes:
             self.unused += ("past_key", "past_value")

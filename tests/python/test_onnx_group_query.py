@@ -104,6 +104,15 @@ def test_heads_without_channels():
     assert [x.shape for x in outputs] == [(1, 1, 0), (1, 1, 5, 0), (1, 1, 5, 0)]
 
 
+def test_position_ids_of_rank_1_are_refused():
+    """The runtime's kernel would abort."""
+    feeds = decode_feeds() | {"cos": floats(5, 8), "sin": floats(5, 8)}
+    feeds["position_ids"] = np.array([4])
+    session = session_of(group_query_model(feeds, num_heads=2, kv_num_heads=1, do_rotary=1))
+    with pytest.raises(Exception, match=r"position_ids must have shape .* \(1, 1\)$"):
+        run(session, feeds)
+
+
 def floats(*shape):
     return np.ones(shape, np.float32)
 
