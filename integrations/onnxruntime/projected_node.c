@@ -106,10 +106,10 @@ static OrtStatus *update_cache(node_run *run, const value *past, multi_head_call
     return NULL;
 }
 
-/* The runtime takes a mask with one key for a placeholder. */
-static bool is_placeholder(const value *mask, int64_t batch) {
+/* The runtime takes a mask with one key for a placeholder, unless it fits the call. */
+static bool is_placeholder(const value *mask, int64_t batch, int64_t keys) {
     return mask->rank == 2 && mask->shape[1] == 1 &&
-           (mask->shape[0] == 1 || mask->shape[0] == batch);
+           (mask->shape[0] == batch ? keys != 1 : mask->shape[0] == 1);
 }
 
 static OrtStatus *attend(node_run *run, const void *own) {
@@ -120,7 +120,8 @@ static OrtStatus *attend(node_run *run, const void *own) {
     multi_head_call call = {.bias = in[BIAS]};
     TRY(make_qkv(run, k, in, &call));
     TRY(update_cache(run, &in[PAST], &call));
-    if (!is_placeholder(&in[KEY_MASK], call.q.shape[0])) call.key_mask = in[KEY_MASK];
+    if (!is_placeholder(&in[KEY_MASK], call.q.shape[0], call.k.shape[1]))
+        call.key_mask = in[KEY_MASK];
     return attend_multi_head(run, &k->attributes, &call);
 }
 

@@ -210,6 +210,13 @@ def test_a_multi_head_node(change, attributes, reason):
     assert reason in assert_same(model, feeds)
 
 
+def test_a_mask_that_hides_the_only_key_is_no_placeholder():
+    feeds = {"input": normal(1, 1, 6), "weights": normal(6, 24), "qkv_bias": normal(24)}
+    feeds["mask"] = np.zeros((1, 1), np.int32)
+    model = multi_head_model("Attention", feeds, num_heads=2, mask_filter_value=-np.inf)
+    assert "wholly masked" in assert_same(model, feeds)
+
+
 def test_a_projection_whose_weights_the_plug_in_keeps():
     constants = {"weights": normal(6, 24), "qkv_bias": normal(24)}
     feeds = {"input": with_number(normal(2, 3, 6), (0, 0, 0), NAN)}
