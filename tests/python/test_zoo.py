@@ -19,6 +19,7 @@ CALL_US = [
         "siglip2_vision_model",
         "wav2vec2",
         "whisper",
+        "moonshine",
         "audio-spectrogram-transformer",
     ),
     # Several modalities.

@@ -26,6 +26,8 @@ def flash_attention(model):
     splits = []
 
     def packed_kernel(q, k, v, **options):
+        if options["cu_seqlens_q"][-1] != len(q):
+            raise LookupError("it has no result, since the positions are another sequence's")
         if len(options["cu_seqlens_q"]) > 2:
             splits.append(options["cu_seqlens_q"])
         return _kernel(q, k, v, **options)

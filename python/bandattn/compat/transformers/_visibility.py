@@ -34,6 +34,7 @@ def _default_ignores(module: Module, mask: Tensor | None, keywords: dict[str, An
         isinstance(mask, BandMask)
         and mask.is_optional
         and not _is_causal(module, keywords)
+        and not _is_causal(module, {})  # a causal layer may pass False just because it has a mask
         and mask.materialized is None
         and traits_of_layer(module).default == "sdpa"
         and sdpa_omits(mask.request)
