@@ -88,7 +88,8 @@ def limit_switches_to_one_call(module_name: str) -> None:
     """A `generate` may switch its model to eager attention, and leave it so. Whisper's does, for
     the times of words."""
     for kind in list(vars(sys.modules.get(module_name, sys)).values()):
-        if isinstance(kind, type) and kind.__module__ == module_name and "generate" in vars(kind):
-            code = getattr(inspect.unwrap(vars(kind)["generate"]), "__code__", None)
-            if code is not None and IMPLEMENTATION in code.co_names:
+        is_defined_here = isinstance(kind, type) and kind.__module__ == module_name
+        if is_defined_here and inspect.isfunction(generate := vars(kind).get("generate")):
+            code = getattr(inspect.unwrap(generate), "__code__", generate.__code__)
+            if IMPLEMENTATION in code.co_names:
                 wrap(kind, "generate", _switch_back)
