@@ -126,6 +126,8 @@ def test_an_unknown_mask_function_keeps_eagers_documents(monkeypatch):
     eager, ours = language_models("llama")
     tokens = torch.randint(2, 99, (1, 7))
     assert_close(ours(tokens, position_ids=PACKED, use_cache=False).logits, apart(eager, tokens))
+    with pytest.warns(PackingWarning):  # with a cache, the mask has none
+        assert_close(ours(tokens, position_ids=PACKED).logits, apart(eager, tokens))
 
 
 def test_a_decoders_documents_do_not_cut_the_keys_of_cross_attention():

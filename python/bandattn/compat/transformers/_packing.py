@@ -84,7 +84,10 @@ def documents_from_positions(
     sequence, since flash_attention_2 has no result for it."""
     if positions.shape != (1, sizes[1]):
         return options
-    is_packed = (positions.diff() < 0).any() & applies & (_past_length(options, sizes) == 0)
+    decreases, mask = positions.diff() < 0, options.get("mask")
+    if mask is not None and mask.dtype == torch.bool and mask.shape[2:] == (sizes[1], sizes[1]):
+        decreases = decreases & mask[:, 0].diagonal(-1, 1, 2)  # or the mask has split it already
+    is_packed = decreases.any() & applies & (_past_length(options, sizes) == 0)
     if can_read_values():
         if not is_packed:
             return options

@@ -74,7 +74,7 @@ def _flash_reads_positions(module: Module, mask: Tensor | None, sizes: Sizes) ->
         return False
     if not isinstance(mask, BandMask):
         return mask is None
-    return mask.band is not None and "documents" not in mask.band and has_no_padding(mask.request)
+    return "documents" not in (mask.band or {}) and has_no_padding(mask.request)
 
 
 def _expand_to_batch(name: str, value: Any, batch: int) -> Any:
