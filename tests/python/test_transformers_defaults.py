@@ -104,6 +104,13 @@ def test_padding_tokens_under_a_position_bias():
     assert_close(ours(**inputs).last_hidden_state, sdpa(**inputs).last_hidden_state)
 
 
+def test_a_mask_of_an_integer_type_is_sdpas():
+    """DiffusionGemma asks for the type of its token ids."""
+    request = {"batch_size": 1, "q_length": 3, "kv_length": 3, "dtype": torch.int64}
+    mask = transformers.AttentionMaskInterface()["bandattn"](**request, device="cpu")
+    assert torch.equal(mask, torch.ones(1, 1, 3, 3, dtype=torch.bool).tril())
+
+
 class HidesTheSecondKey(transformers.models.llama.modeling_llama.LlamaDecoderLayer):
     def forward(self, hidden_states, attention_mask, **keywords):
         attention_mask[:, :, 2:, 1] = False

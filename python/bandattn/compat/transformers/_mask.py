@@ -86,7 +86,9 @@ def make_mask(**request: Any) -> Tensor | None:
         request["kv_length"],
     )
     traits = traits_of(request.get("config"))
-    dtype = torch.bool if traits.wants_bool_masks else request.get("dtype", torch.float32)
+    dtype = request.get("dtype", torch.float32)
+    if traits.wants_bool_masks or not dtype.is_floating_point:  # SDPA ignores the type
+        dtype = torch.bool
     if traits.assigns_to_masks and torch.compiler.is_compiling():
         # The compiler hides such a write from a placeholder, and cannot make it in a bool view.
         return _real_mask(request, dtype).clone()
