@@ -133,7 +133,7 @@ def _generate(model, inputs, **options):
         output_logits=True,
         return_dict_in_generate=True,
     )
-    return _results({"logits": output.logits})
+    return _results({"logits": output.logits} if output.logits else {"tokens": output.sequences})
 
 
 SCENARIOS = {
