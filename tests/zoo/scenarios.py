@@ -133,7 +133,9 @@ def _generate(model, inputs, **options):
         output_logits=True,
         return_dict_in_generate=True,
     )
-    return _results({"logits": output.logits} if output.logits else {"tokens": output.sequences})
+    if not output.logits:
+        raise LookupError("it returns no logits, and sampled tokens change with any rounding")
+    return _results({"logits": output.logits})
 
 
 SCENARIOS = {
