@@ -28,7 +28,7 @@ endfunction()
 function(bandattn_kernels target isa)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "VEC" "SOURCES;FLAGS")
   if(NOT arg_SOURCES)
-    set(arg_SOURCES backward.c convert.c decode.c prefill.c)
+    set(arg_SOURCES backward/backward_fma.c convert.c decode/decode_fma.c prefill/prefill_fma.c)
   endif()
   list(TRANSFORM arg_SOURCES PREPEND cpu/kernels/)
   bandattn_objects(${target} ${arg_SOURCES})
@@ -37,13 +37,18 @@ function(bandattn_kernels target isa)
 endfunction()
 
 bandattn_objects(bandattn_common
-  api/append.c api/attention.c api/backward.c api/check_args.c api/check_band.c api/check_cache.c
-  api/check_form.c api/check_format.c api/check_gradients.c api/check_key_blocks.c
-  api/check_number.c api/check_tokens.c api/context.c api/dequantize.c api/error.c
-  api/key_ranges.c api/merge.c api/overlap.c api/rotary.c api/tensor.c api/version.c
-  cpu/append.c cpu/backward.c cpu/backward_task.c cpu/block_iterator.c cpu/dequantize.c
-  cpu/dispatch.c cpu/forward.c cpu/mask_bits.c cpu/mask_summary.c cpu/merge.c
-  cpu/parallel_rows.c cpu/plan.c cpu/rotary.c cpu/selection.c cpu/task.c cpu/tile_rows.c
+  api/append.c api/attention.c api/backward.c api/context.c api/dequantize.c api/error.c
+  api/key_ranges.c api/merge.c api/rotary.c api/version.c
+  api/checks/args.c api/checks/band.c api/checks/cache.c api/checks/form.c api/checks/format.c
+  api/checks/gradients.c api/checks/key_blocks.c api/checks/number.c api/checks/tokens.c
+  api/checks/overlap.c api/checks/tensor.c
+  cpu/dispatch.c
+  cpu/backward/backward.c cpu/backward/backward_task.c
+  cpu/blocks/block_iterator.c cpu/blocks/mask_bits.c cpu/blocks/mask_summary.c
+  cpu/blocks/selection.c cpu/blocks/tile_rows.c
+  cpu/forward/forward.c cpu/forward/plan.c cpu/forward/task.c
+  cpu/rowwise/append.c cpu/rowwise/dequantize.c cpu/rowwise/merge.c cpu/rowwise/parallel_rows.c
+  cpu/rowwise/rotary.c
   reference/gradients.c reference/reference.c
   runtime/isa.c runtime/openmp.c runtime/pool.c runtime/process.c runtime/spare_memory.c
   runtime/threads.c ${bandattn_os})
@@ -66,10 +71,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   list(APPEND bandattn_parts bandattn_avx2)
   if(BANDATTN_AVX512)
     bandattn_kernels(bandattn_avx512 avx512 VEC AVX512 FLAGS ${avx512})
-    bandattn_kernels(bandattn_amx amx VEC AVX512 SOURCES amx.c backward_amx.c
+    bandattn_kernels(bandattn_amx amx VEC AVX512
+                     SOURCES backward/backward_amx.c prefill/prefill_amx.c
                      FLAGS ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
     bandattn_kernels(bandattn_avx512_bf16 avx512_bf16 VEC AVX512
-                     SOURCES avx512_bf16.c backward_avx512_bf16.c decode_avx512_bf16.c
+                     SOURCES backward/backward_avx512_bf16.c decode/decode_avx512_bf16.c
+                             prefill/prefill_avx512_bf16.c
                      FLAGS ${avx512} -mavx512bf16)
     list(APPEND bandattn_parts bandattn_avx512 bandattn_avx512_bf16 bandattn_amx)
   else()
@@ -83,7 +90,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   if(APPLE)
     set(with_bf16 -mcpu=generic+bf16) # the one spelling that both Clang and Zig take
   endif()
-  bandattn_kernels(bandattn_neon_bf16 neon_bf16 VEC NEON SOURCES neon_bf16.c backward_neon_bf16.c
+  bandattn_kernels(bandattn_neon_bf16 neon_bf16 VEC NEON
+                   SOURCES backward/backward_neon_bf16.c prefill/prefill_neon_bf16.c
                    FLAGS ${with_bf16})
   list(APPEND bandattn_parts bandattn_neon bandattn_neon_bf16)
 endif()

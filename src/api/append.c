@@ -1,12 +1,12 @@
-#include "api/check_cache.h"
-#include "api/check_form.h"
-#include "api/check_format.h"
-#include "api/check_number.h"
-#include "api/check_tokens.h"
+#include "api/checks/cache.h"
+#include "api/checks/form.h"
+#include "api/checks/format.h"
+#include "api/checks/number.h"
+#include "api/checks/overlap.h"
+#include "api/checks/tokens.h"
 #include "api/context.h"
 #include "api/growable.h"
-#include "api/overlap.h"
-#include "cpu/rowwise.h"
+#include "cpu/rowwise/rowwise.h"
 
 /* `n` is 0 for the keys and 1 for the values. */
 static bandattn_status check_cache(const bandattn_append_args *a, ba_append *p, int n,

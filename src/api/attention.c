@@ -1,8 +1,8 @@
 /* The entry points that take bandattn_args. */
-#include "api/check_args.h"
+#include "api/checks/args.h"
 #include "api/context.h"
 #include "api/workspace.h"
-#include "cpu/forward.h"
+#include "cpu/forward/forward.h"
 #include "reference/reference.h"
 #include "runtime/spare_memory.h"
 

@@ -1,10 +1,10 @@
 /* The entry points for gradients. */
 #include <stdlib.h>
 
-#include "api/check_gradients.h"
+#include "api/checks/gradients.h"
 #include "api/context.h"
 #include "api/workspace.h"
-#include "cpu/backward.h"
+#include "cpu/backward/backward.h"
 #include "reference/reference.h"
 
 static size_t workspace_size(const bandattn_context *c, const ba_problem *p) {

@@ -1,8 +1,8 @@
-#include "api/check_format.h"
+#include "api/checks/format.h"
+#include "api/checks/overlap.h"
 #include "api/context.h"
 #include "api/growable.h"
-#include "api/overlap.h"
-#include "cpu/rowwise.h"
+#include "cpu/rowwise/rowwise.h"
 
 /* Moves the axes of a view to the right, so that the last of four is the channels. */
 static void align_right(ba_view *view, int rank) {

@@ -1,5 +1,5 @@
-#include "api/check_band.h"
-#include "api/tensor.h"
+#include "api/checks/band.h"
+#include "api/checks/tensor.h"
 
 static void write_ranges(const ba_problem *p, const ba_sequence *seq, int64_t i,
                          const ba_view *to) {

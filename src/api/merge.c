@@ -1,12 +1,12 @@
 #include <stdio.h>
 
-#include "api/check_form.h"
-#include "api/check_number.h"
-#include "api/check_tokens.h"
+#include "api/checks/form.h"
+#include "api/checks/number.h"
+#include "api/checks/overlap.h"
+#include "api/checks/tokens.h"
 #include "api/context.h"
 #include "api/growable.h"
-#include "api/overlap.h"
-#include "cpu/rowwise.h"
+#include "cpu/rowwise/rowwise.h"
 
 static ba_role lse_role(const char *name, const ba_merge *p, bool packed) {
     const ba_role dense =

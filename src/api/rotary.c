@@ -1,9 +1,9 @@
-#include "api/check_number.h"
-#include "api/check_tokens.h"
+#include "api/checks/number.h"
+#include "api/checks/overlap.h"
+#include "api/checks/tokens.h"
 #include "api/context.h"
 #include "api/growable.h"
-#include "api/overlap.h"
-#include "cpu/rowwise.h"
+#include "cpu/rowwise/rowwise.h"
 
 static bandattn_status check_angles(const bandattn_rotary_args *a, ba_rotary *p,
                                     bandattn_error *error) {

@@ -2,8 +2,8 @@
 #ifndef BA_CPU_DISPATCH_H
 #define BA_CPU_DISPATCH_H
 
+#include "cpu/blocks/tiling.h"
 #include "cpu/kernels/backward_kernel.h"
-#include "cpu/tiling.h"
 
 typedef struct ba_kernels {
     const ba_kernel *prefill, *decode;

@@ -73,7 +73,8 @@ endif()
 if(bandattn_x86 AND BANDATTN_AVX512 AND NOT WIN32 AND NOT BANDATTN_CUDA AND NOT BANDATTN_HIP)
   bandattn_kernels(bandattn_soft_avx512 avx512 VEC AVX512 FLAGS -O1)
   bandattn_kernels(bandattn_soft_amx amx VEC AVX512 FLAGS -O1
-                   SOURCES amx.c avx512_bf16.c backward_amx.c backward_avx512_bf16.c decode_avx512_bf16.c)
+                   SOURCES backward/backward_amx.c backward/backward_avx512_bf16.c decode/decode_avx512_bf16.c
+                           prefill/prefill_amx.c prefill/prefill_avx512_bf16.c)
   target_include_directories(bandattn_soft_avx512 BEFORE PRIVATE emulation)
   target_include_directories(bandattn_soft_amx BEFORE PRIVATE emulation)
   # clang-tidy already reads these sources, with the real instructions.

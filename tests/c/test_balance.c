@@ -1,7 +1,7 @@
 /* Replays a plan's tasks on many workers, with each task's true cost, to show that the work is
  * shared evenly. Nothing here is timed. */
-#include "api/check_args.h"
-#include "cpu/plan.h"
+#include "api/checks/args.h"
+#include "cpu/forward/plan.h"
 #undef I64 /* a format in the API, and a type in the tests */
 #include "support/calls.h"
 

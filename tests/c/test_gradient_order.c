@@ -7,7 +7,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "cpu/backward_task.h"
+#include "cpu/backward/backward_task.h"
 #include "support/backward.h"
 
 enum { MAX_WORKERS = 8 };

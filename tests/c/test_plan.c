@@ -1,7 +1,7 @@
 /* The planner alone: for any thread count, its tasks cover each row's keys once, and fit the
  * workspace. */
-#include "api/check_args.h"
-#include "cpu/plan.h"
+#include "api/checks/args.h"
+#include "cpu/forward/plan.h"
 #undef I64 /* a format in the API, and a type in the tests */
 #include "support/generate.h"
 

@@ -1,7 +1,7 @@
 /* bandattn_plan_attention and bandattn_run_plan, and the order in which a plan's tasks run. */
 #include <pthread.h>
 
-#include "cpu/forward.h"
+#include "cpu/forward/forward.h"
 #include "support/generate.h"
 
 enum { THREADS = 5 };

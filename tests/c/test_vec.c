@@ -1,5 +1,5 @@
 /* One instruction set's vector header by itself, and the scalar number formats under it. */
-#include "cpu/kernels/softmax.h"
+#include "cpu/kernels/common/softmax.h"
 #include "support/check.h"
 
 static float first_lane(vec v) {

@@ -8,10 +8,10 @@ OBJECTS = Path(__file__).parents[2] / "build/release/CMakeFiles"
 
 
 def test_kernel_functions_name_their_instruction_set():
-    objects = list(OBJECTS.glob("bandattn_*.dir/src/cpu/kernels/*.o"))
+    objects = list(OBJECTS.glob("bandattn_*.dir/src/cpu/kernels/**/*.o"))
     assert objects
     for path in objects:
-        isa = path.parents[3].stem.removeprefix("bandattn_")
+        isa = path.relative_to(OBJECTS).parts[0].removesuffix(".dir").removeprefix("bandattn_")
         symbols = subprocess.run(["nm", path], capture_output=True, text=True, check=True).stdout
         functions = re.findall(r" [tT] (\w+)", symbols)
         assert functions

@@ -1,5 +1,5 @@
 /* One row to and from f32, for the calls that work row by row. */
-#include "cpu/kernels/cache_rows.h"
+#include "cpu/kernels/common/cache_rows.h"
 
 static void with_isa(widen)(const ba_view *t, const char *row, int n, float *to) {
     const ptrdiff_t stride = t->stride[3];

@@ -3,9 +3,9 @@
 #ifndef BA_CPU_DECODE_OPERANDS_TEMPLATE_H
 #define BA_CPU_DECODE_OPERANDS_TEMPLATE_H
 
-#include "cpu/kernels/cache_rows.h"
-#include "cpu/kernels/decode/prefetch.h"
-#include "cpu/kernels/decode/softmax.h"
+#include "cpu/kernels/common/cache_rows.h"
+#include "cpu/kernels/decode/row_softmax.h"
+#include "cpu/kernels/decode/stream.h"
 #include "runtime/arena.h"
 
 /* c + a * b, as in gemm_template.h. */

@@ -6,8 +6,8 @@
 #ifndef BA_CPU_DECODE_TOKEN_SCALES_H
 #define BA_CPU_DECODE_TOKEN_SCALES_H
 
-#include "cpu/kernels/cache_rows.h"
-#include "cpu/kernels/decode/softmax.h"
+#include "cpu/kernels/common/cache_rows.h"
+#include "cpu/kernels/decode/row_softmax.h"
 
 INLINE bool defers_scales(const ba_tile *tile, const ba_rows *cache) {
     return cache->scale.at && !cache->scale.stride && !tile->invariant &&

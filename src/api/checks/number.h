@@ -1,0 +1,24 @@
+/* Checks of options that several calls share. */
+#ifndef BA_API_CHECKS_NUMBER_H
+#define BA_API_CHECKS_NUMBER_H
+
+#include "api/checks/tensor.h"
+#include "core/band.h"
+
+bandattn_status ba_check_int(const char *name, bandattn_int number, bandattn_error *error);
+
+bandattn_status ba_check_per_seq(const char *name, const bandattn_per_seq *given, int64_t batch,
+                                 ba_per_seq *values, bandattn_error *error);
+
+/* Requires that sequence b's value, if given, is `least` to `most`. `why` explains `most`. */
+bandattn_status ba_check_value(const char *name, const ba_per_seq *values, int64_t b, int64_t least,
+                               int64_t most, const char *why, bandattn_error *error);
+
+/* The size of the last axis of a tensor whose rank is checked. */
+bandattn_status ba_check_head_size(const char *name, const bandattn_tensor *t, int32_t *dim,
+                                   bandattn_error *error);
+
+bandattn_status ba_check_sinks(const bandattn_tensor *sinks, int64_t heads, bool on_device,
+                               ba_view *view, bandattn_error *error);
+
+#endif

@@ -1,0 +1,127 @@
+/* The forward pass: lays out the workspace, and has each worker take tasks until none is left. */
+#include "cpu/forward/forward.h"
+
+#include "cpu/forward/merge_tree.h"
+#include "cpu/forward/task.h"
+#include "runtime/arena.h"
+#include "runtime/float_mode.h"
+
+typedef struct bandattn_plan {
+    _Atomic int64_t next_task;
+    char own_cache_line[BA_LINE - sizeof(int64_t)];
+    int64_t end_task;
+    int32_t threads;
+    _Atomic bool stopped;
+    ba_problem problem;
+    ba_shared shared;
+    ba_kernels kernels;
+    ba_plan_limits limits;
+    ba_plan plan;
+    char *workers;
+    size_t worker_bytes;
+} job;
+
+static ba_worker lay_out_worker(const job *j, ba_arena *arena) {
+    const ba_problem *p = j->shared.problem;
+    const int rows = j->limits.rows;
+    const size_t prefill = j->kernels.prefill->scratch_bytes(rows, p->dim, p->v_dim);
+    const size_t decode = j->kernels.decode->scratch_bytes(rows, p->dim, p->v_dim);
+    ba_worker w = {0};
+    w.lists = ba_take_row_lists(arena, p, rows);
+    w.q_at = ba_take(arena, rows, sizeof *w.q_at);
+    w.out_at = ba_take(arena, rows, sizeof *w.out_at);
+    w.next_at = ba_take(arena, rows, sizeof *w.next_at);
+    w.spoiled = ba_take(arena, rows, sizeof *w.spoiled);
+    w.scratch = ba_take(arena, 1, prefill > decode ? prefill : decode);
+    w.queries = ba_take(arena, rows * ba_round_up(p->dim, BA_CHANNEL_PAD), sizeof(float));
+    w.states =
+        ba_take(arena, ba_merge_depth(p->cache.slots.size) * j->shared.state_floats, sizeof(float));
+    return w;
+}
+
+static void lay_out(job *j, const ba_problem *p, int max_isa, int32_t threads, ba_arena *arena) {
+    j->kernels = ba_choose_forward_kernels(max_isa, p);
+    j->limits = ba_limits_of(p, &j->kernels, threads);
+    j->shared.problem = p;
+    j->shared.state_floats = j->limits.rows * (2 + ba_round_up(p->v_dim, BA_CHANNEL_PAD));
+
+    ba_arena one = {0};
+    lay_out_worker(j, &one);
+    j->worker_bytes = one.used;
+    j->plan.sequences = ba_take(arena, p->batch + 1, sizeof *j->plan.sequences);
+    j->shared.arrived = ba_take(arena, j->limits.partials, sizeof *j->shared.arrived);
+    j->shared.mask_summaries = ba_take_mask_summaries(arena, p);
+    j->workers = ba_take(arena, threads, j->worker_bytes);
+    j->shared.partials = ba_take(arena, j->limits.partials * j->shared.state_floats, sizeof(float));
+}
+
+/* Returns how many tasks are left after this one, or -1 if there is none. */
+static int64_t take_task(job *j, ba_task *task) {
+    const int64_t index = j->next_task++;
+    if (index >= j->end_task) return -1;
+    const ba_sequence_plan *plan = task->plan;
+    while (index >= plan->first_task + plan->tasks)
+        plan++;
+    *task = ba_task_of(j->shared.problem, plan, index - plan->first_task);
+    return j->end_task - index - 1;
+}
+
+bool ba_run_forward(job *j, int32_t thread) {
+    ba_arena arena = {j->workers + (size_t)thread * j->worker_bytes, 0};
+    ba_worker worker = lay_out_worker(j, &arena);
+    const ba_float_mode mode = ba_swap_float_mode(BA_KERNEL_FLOAT_MODE);
+    worker.scoring = ba_scoring_of(j->shared.problem);
+    worker.interrupt = (ba_interrupt){&j->stopped, thread == 0, mode};
+    ba_task next = {.plan = j->plan.sequences};
+    for (int64_t left = take_task(j, &next); left >= 0 && !j->stopped;) {
+        /* Taking the next task early allows a prefetch of its queries. Near the end of the list it
+         * would leave other workers idle. */
+        const ba_task task = next;
+        const bool early = left > (int64_t)8 * j->plan.workers;
+        if (early) left = take_task(j, &next);
+        ba_run_task(&j->shared, &worker, &task, early && left >= 0 ? &next : NULL);
+        if (!early) left = take_task(j, &next);
+    }
+    ba_swap_float_mode(mode);
+    return !j->stopped;
+}
+
+size_t ba_forward_workspace(const ba_problem *p, int max_isa, int32_t threads) {
+    job j;
+    ba_arena arena = {0};
+    ba_take(&arena, 1, sizeof j);
+    lay_out(&j, p, max_isa, threads, &arena);
+    return arena.used + BA_LINE;
+}
+
+job *ba_plan_forward(const ba_problem *p, int max_isa, int32_t threads, void *workspace) {
+    ba_arena arena = ba_arena_on(workspace);
+    job *j = ba_take(&arena, 1, sizeof *j);
+    j->problem = *p;
+    j->threads = threads;
+    lay_out(j, &j->problem, max_isa, threads, &arena);
+    ba_clear_mask_summaries(&j->shared.mask_summaries, p);
+    j->plan = ba_make_plan(p, &j->kernels, threads, &j->shared.mask_summaries, j->plan.sequences);
+    for (int partial = 0; partial < j->plan.partials; partial++)
+        atomic_init(&j->shared.arrived[partial], BA_NOT_ARRIVED);
+    atomic_init(&j->next_task, 0);
+    atomic_init(&j->stopped, false);
+    j->end_task = j->plan.tasks;
+    return j;
+}
+
+int32_t ba_forward_threads(const job *j) { return j->threads; }
+
+bool ba_select_task(job *j, int64_t index) {
+    j->next_task = index;
+    j->end_task = ba_min(index + 1, j->plan.tasks);
+    return index < j->plan.tasks;
+}
+
+static void work(void *data, int32_t index) { ba_run_forward(data, index); }
+
+bool ba_forward(const ba_problem *p, int max_isa, const ba_threads *threads, void *workspace) {
+    job *j = ba_plan_forward(p, max_isa, threads->count, workspace);
+    ba_parallel_for(threads, j->plan.workers, work, j);
+    return !j->stopped;
+}

@@ -1,0 +1,158 @@
+/* Loads of keys and values in every format of core/kv_format.h.
+ *
+ * A quantised row is widened in registers, and each number is its code times its scale, rounded to
+ * f32. Rows of int8 or fp8 whose scales have been taken away load as multiples of code_unit. */
+#ifndef BA_CPU_CACHE_ROWS_H
+#define BA_CPU_CACHE_ROWS_H
+
+#include "cpu/kernels/common/rows.h"
+
+/* The format of rows that the next functions can load, or else 0. */
+INLINE int32_t dense_format(const ba_rows *rows) {
+    const bool dense_scale = rows->scale.dtype == BANDATTN_F32 &&
+                             (rows->scale.stride == 0 || rows->scale.stride == sizeof(float));
+    return !rows->scale.at || dense_scale ? dense_type(rows) : 0;
+}
+
+/* For a dense row and a format that is a constant: the block that has channel e. */
+INLINE const char *block_at(const ba_rows *rows, int i, int e, int32_t format) {
+    const ba_kv_format f = ba_format_of(format);
+    return rows->at[i] + (rows->offset + (ptrdiff_t)((size_t)e / (size_t)f.channels) * f.bytes);
+}
+
+/* VEC channels of a block, from its channel e on. */
+INLINE vec load_from_block(const char *block, size_t e, int32_t format) {
+    uint16_t half;
+    memcpy(&half, block, sizeof half);
+    const vec scale = vec_splat_f16(half);
+    const char *codes = block + BA_BLOCK_SCALE_BYTES;
+    switch (format) {
+    case BANDATTN_Q8_0: return vec_mul(vec_of_i8(vec_load_codes(codes + e)), scale);
+    case BANDATTN_Q4_0: return vec_of_nibbles(vec_load_codes(codes + e % 16), e >= 16, scale);
+    default: return vec_splat(NAN);
+    }
+}
+
+INLINE float code_unit(int32_t format) { return format == BANDATTN_F8_E4M3 ? 0x1p8f : 1; }
+
+INLINE vec vec_of_codes(vec_codes codes, int32_t format) {
+    switch (format) {
+    case BANDATTN_I8: return vec_of_i8(codes);
+    case BANDATTN_F8_E4M3: return vec_of_e4m3(codes);
+    case BANDATTN_F8_E5M2: return vec_of_e5m2(codes);
+    default: return vec_splat(NAN);
+    }
+}
+
+INLINE vec load_codes(const char *at, int n, int32_t format) {
+#ifdef VEC_LOADS_PARTS
+    if (n < VEC) return vec_of_codes(vec_load_some_codes(at, n), format);
+#endif
+    (void)n;
+    return vec_of_codes(vec_load_codes(at), format);
+}
+
+INLINE vec times_scale(vec codes, vec scale, int32_t format) {
+    return vec_mul(code_unit(format) == 1 ? codes : vec_mul(codes, vec_splat(code_unit(format))),
+                   scale);
+}
+
+INLINE vec load_scaled(const ba_rows *rows, int i, int e, int n, int32_t format) {
+    const vec codes = load_codes(block_at(rows, i, e, format), n, format);
+    if (!rows->scale.at) return codes;
+    const float *scales = (const float *)(rows->scale.at[i] + rows->scale.offset);
+    return times_scale(codes,
+                       rows->scale.stride ? load_elements((const char *)(scales + e),
+                                                          sizeof *scales, BANDATTN_F32, n)
+                                          : vec_splat(*scales),
+                       format);
+}
+
+/* The next n channels from e on, at most VEC, of rows whose dense_format is the constant `format`.
+ * In a block format e is a multiple of VEC. n is under VEC only with VEC_LOADS_PARTS. */
+INLINE vec load_dense(const ba_rows *rows, int i, int e, int n, int32_t format) {
+    if (ba_takes_scale(format)) return load_scaled(rows, i, e, n, format);
+    const char *block = block_at(rows, i, e, format);
+    if (ba_has_blocks(format)) return load_from_block(block, (size_t)e % BA_BLOCK_CHANNELS, format);
+    return load_elements(block, ba_dtype_size(format), format, n);
+}
+
+/* Two whole vectors. In a block format they start at a multiple of their size, and share the work
+ * on the block's scale. */
+INLINE void load_dense_pair(const ba_rows *rows, int i, int e, int32_t format, vec *x) {
+    const size_t in_block = (size_t)e & (BA_BLOCK_CHANNELS - 2 * VEC);
+    UNROLL
+    for (int half = 0; half < 2; half++)
+        x[half] = ba_has_blocks(format) ? load_from_block(block_at(rows, i, e, format),
+                                                          in_block | (size_t)half * VEC, format)
+                                        : load_dense(rows, i, e + half * VEC, VEC, format);
+}
+
+/* The same for any quantised rows and any n. Only the codes must be dense for it to be vectorised.
+ */
+static __attribute__((noinline, unused)) vec with_isa(load_quantized)(const ba_rows *rows, int i,
+                                                                      int e, int n) {
+    const char *row = rows->at[i] + rows->offset;
+    vec x;
+    if (n < VEC || !rows_are_dense(rows)) {
+        float lanes[VEC] = {0};
+        for (int lane = 0; lane < min_int(n, VEC); lane++)
+            lanes[lane] =
+                ba_load_channel(rows->dtype, row, rows->stride, e + lane) / code_unit(rows->dtype);
+        x = vec_load(lanes);
+    } else if (ba_has_blocks(rows->dtype)) {
+        x = load_from_block(row + ba_row_bytes(rows->dtype, e), (size_t)e % BA_BLOCK_CHANNELS,
+                            rows->dtype);
+    } else {
+        x = load_codes(row + e, VEC, rows->dtype);
+    }
+    if (!rows->scale.at) return x;
+    const char *scales = rows->scale.at[i] + (rows->scale.offset + e * rows->scale.stride);
+    const vec scale = rows->scale.stride
+                          ? load_elements(scales, rows->scale.stride, rows->scale.dtype, n)
+                          : vec_splat((float)ba_load_real(scales, rows->scale.dtype));
+    return times_scale(x, scale, rows->dtype);
+}
+
+/* row_load, for keys and values. */
+INLINE vec cache_load(const ba_rows *rows, int i, int e, int n) {
+    return ba_is_quantized(rows->dtype) ? with_isa(load_quantized)(rows, i, e, n)
+                                        : row_load(rows, i, e, n);
+}
+
+INLINE void pack_dense_rows(const ba_rows *given, int begin, int end, int e0, int n, float *panel,
+                            ptrdiff_t stride, const int32_t format) {
+    const ba_rows rows = *given;
+    for (int i = begin; i < end; i++) {
+        float *to = panel + i * stride;
+        int e = 0;
+        for (; e + 2 * VEC <= n; e += 2 * VEC) {
+            vec x[2];
+            load_dense_pair(&rows, i, e0 + e, format, x);
+            vec_store(to + e, x[0]);
+            vec_store(to + e + VEC, x[1]);
+        }
+        for (; e < n && (LOADS_TAILS || e + VEC <= n); e += VEC)
+            vec_store(to + e, load_dense(&rows, i, e0 + e, n - e, format));
+        if (e < n) vec_store(to + e, cache_load(given, i, e0 + e, n - e));
+    }
+}
+
+/* Widens n channels, from any e0 that load_dense_pair takes, of the rows begin <= i < end. They go
+ * to the same rows of an f32 panel, padded with zeros to a whole vector. */
+static __attribute__((noinline, unused)) void with_isa(pack_cache_rows)(const ba_rows *rows,
+                                                                        int begin, int end, int e0,
+                                                                        int n, float *panel,
+                                                                        ptrdiff_t stride) {
+#define PACK_CASE(name, id, ...) \
+    case id: pack_dense_rows(rows, begin, end, e0, n, panel, stride, id); return;
+    switch (dense_format(rows)) {
+        BA_KV_FORMATS(PACK_CASE)
+    default: break;
+    }
+    for (int i = begin; i < end; i++)
+        for (int e = 0; e < n; e += VEC)
+            vec_store(panel + i * stride + e, cache_load(rows, i, e0 + e, n - e));
+}
+
+#endif

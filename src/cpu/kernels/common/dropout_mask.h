@@ -1,0 +1,80 @@
+/* Generates the dropout mask of core/dropout.h in the transposed layout, with a row in each lane.
+ */
+#ifndef BA_CPU_DROPOUT_MASK_H
+#define BA_CPU_DROPOUT_MASK_H
+
+#include "cpu/kernels/common/strip.h"
+
+enum { COUNTERS = 2 }; /* at once, to hide the latency of Philox's dependent rounds */
+
+INLINE vec vec_splat_bits(uint32_t bits) { return vec_splat(ba_float_of_bits(bits)); }
+
+INLINE void philox_round(vec *x, vec key0, vec key1) {
+    vec a_high, a_low, b_high, b_low;
+    vec_multiply_wide(x[0], BA_PHILOX_0, &a_high, &a_low);
+    vec_multiply_wide(x[2], BA_PHILOX_2, &b_high, &b_low);
+    x[0] = vec_xor(b_high, vec_xor(x[1], key0));
+    x[1] = b_low;
+    x[2] = vec_xor(a_high, vec_xor(x[3], key1));
+    x[3] = a_low;
+}
+
+INLINE void dropout_mask_of_run(const ba_step_dropout at, int row, index_range keys,
+                                float *restrict keep, ptrdiff_t stride) {
+    const ba_dropout dropout = *at.params;
+    const float keep_scale = (float)dropout.keep_scale;
+    int j = keys.begin - (int)((at.start + (uint32_t)keys.begin) % BA_KEYS_PER_COUNTER);
+    for (; j < keys.end; j += COUNTERS * BA_KEYS_PER_COUNTER) {
+        vec x[COUNTERS][4];
+        UNROLL
+        for (uint32_t counter = 0; counter < COUNTERS; counter++) {
+            x[counter][0] =
+                vec_splat_bits((at.start + (uint32_t)j) / BA_KEYS_PER_COUNTER + counter);
+            x[counter][1] = vec_load(at.position + row);
+            x[counter][2] = vec_load(at.head + row);
+            x[counter][3] = vec_splat_bits(at.sequence);
+        }
+        UNROLL
+        for (uint32_t n = 0; n < BA_PHILOX_ROUNDS * COUNTERS; n++)
+            philox_round(x[n % COUNTERS],
+                         vec_splat_bits(ba_philox_key(dropout.seed, n / COUNTERS, 0)),
+                         vec_splat_bits(ba_philox_key(dropout.seed, n / COUNTERS, 1)));
+
+        uint32_t words[COUNTERS * 4][VEC];
+        memcpy(words, x, sizeof words);
+        UNROLL
+        for (int key = 0; key < COUNTERS * BA_KEYS_PER_COUNTER; key++) {
+            if (j + key < keys.begin || j + key >= keys.end) continue;
+#pragma GCC unroll 1
+            for (int lane = 0; lane < VEC; lane++) /* the compiler vectorises this */
+                keep[(j + key) * stride + lane] =
+                    ba_keeps(&dropout, words[key / 2][lane], (uint32_t)key) ? keep_scale : 0;
+        }
+    }
+}
+
+/* Writes the factor for each of a column's weights, 0 or keep_scale, as lines `stride` apart. */
+static __attribute__((noinline)) void with_isa(generate_dropout_mask)(const ba_step *step, int row,
+                                                                      index_range keys,
+                                                                      float *restrict keep,
+                                                                      ptrdiff_t stride) {
+    ba_step_dropout at = step->dropout;
+    for (index_range run = keys; run.begin < keys.end; run.begin = run.end) {
+        run.end = ba_run_end(step->key_positions, run.begin, keys.end);
+        if (step->key_positions) at.start = step->key_positions[run.begin] - (uint32_t)run.begin;
+        dropout_mask_of_run(at, row, run, keep, stride);
+    }
+}
+
+/* The mask of a column of the forward pass, a vector for each key, or NULL without dropout. */
+INLINE const float *dropout_mask_of(const ba_step *step, column c, index_range keys, float *room) {
+    if (!step->dropout.params) return NULL;
+    with_isa(generate_dropout_mask)(step, c.row, keys, room, VEC);
+    return room;
+}
+
+INLINE vec after_dropout(vec weight, const float *keep, ptrdiff_t j) {
+    return keep ? vec_mul(weight, vec_load(keep + j * VEC)) : weight;
+}
+
+#endif

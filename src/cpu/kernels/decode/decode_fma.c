@@ -1,0 +1,37 @@
+/* The decode kernel on FMA units. */
+#define PER_WORD 1
+#define DIRECT_TYPES BA_KV_FORMATS
+#include "cpu/kernels/decode/decode_template.h"
+
+INLINE vec multiply_add(vec a, vec b, vec c) { return vec_fma(a, b, c); }
+
+INLINE vec load_words(const ba_rows *rows, int row, int e, int n, vec factor) {
+    return vec_mul(cache_load(rows, row, e, n), factor);
+}
+
+INLINE void pack_words(const ba_rows *rows, int keys, int e, int n, float *panel,
+                       ptrdiff_t stride) {
+    with_isa(pack_cache_rows)(rows, 0, keys, e, n, panel, stride);
+}
+
+INLINE int32_t direct_type(const ba_rows *rows) { return dense_format(rows); }
+
+INLINE vec load_key(const ba_rows *k, int key, int e, int n, int32_t type) {
+    return load_dense(k, key, e, n, type);
+}
+
+INLINE void load_values(const ba_rows *v, int key, int e, vec *x, int32_t type) {
+    if (ba_is_quantized(type))
+        load_dense_pair(v, key, e, type, x);
+    else
+        vec_load_pair(dense_row_at(v, key, e, type), type, x);
+}
+
+INLINE void order_channels(vec *x, int32_t v_dtype) { vec_pair_order(x, v_dtype); }
+
+INLINE void pack_weights(float *weights, index_range keys) {
+    (void)weights;
+    (void)keys;
+}
+
+const ba_kernel with_isa(ba_decode) = {DECODE_KERNEL};
