@@ -3,8 +3,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#define BA_ROWS_WITHOUT_KERNELS
+#include "api/context.h"
 #include "ceiling.h"
-#include "core/dtype.h"
+#include "cpu/kernel_table.h"
 
 enum { MAX_ROUNDS = 999 };
 
@@ -13,8 +15,15 @@ typedef struct settings {
     long causal, window, sinks, softcap, alibi, padding, key_range, heads_first, mla, rounds;
     long backward, dropout; /* dropout in percent */
     int32_t dtype;
-    const char *against; /* another build of the library */
+    const char *against;      /* another build of the library */
+    const ba_kernel_row *row; /* the last of the table to use */
 } settings;
+
+static const ba_kernel_row *row_named(const char *name) {
+    for (int n = 0; n < BA_KERNEL_ROWS; n++)
+        if (strcmp(name, ba_kernel_table[n].name) == 0) return &ba_kernel_table[n];
+    return NULL;
+}
 
 static bool parse(int argc, char **argv, settings *s) {
     *s = (settings){.b = 1,
@@ -41,6 +50,10 @@ static bool parse(int argc, char **argv, settings *s) {
             s->against = argv[i];
             continue;
         }
+        if (row_named(argv[i])) {
+            s->row = row_named(argv[i]);
+            continue;
+        }
         size_t n = 0;
         while (n < count && strncmp(argv[i], options[n].name, strlen(options[n].name)) != 0)
             n++;
@@ -54,8 +67,10 @@ static bool parse(int argc, char **argv, settings *s) {
         if (s->dtype) continue;
         printf(
             "%s is not understood. Give f32, f16 or bf16, the path of a libbandattn.so to compare "
-            "with, and whole numbers for any of:\n",
+            "with, one of these kernels, and whole numbers for any of these options:\n",
             argv[i]);
+        for (int row = 0; row < BA_KERNEL_ROWS; row++)
+            printf("  %s\n", ba_kernel_table[row].name);
         for (n = 0; n < count; n++)
             printf("  %s%ld\n", options[n].name, *options[n].value);
         return false;
@@ -147,13 +162,14 @@ typedef struct runner {
     bandattn_status (*attention)(const bandattn_context *, const bandattn_args *, bandattn_error *);
     bandattn_status (*backward)(const bandattn_context *, const bandattn_args *,
                                 const bandattn_gradients *, bandattn_error *);
+    const bandattn_context *context;
     const bandattn_args *args;
     const bandattn_gradients *gradients;
 } runner;
 
 static bandattn_status run(const runner *r, bandattn_error *error) {
-    return r->gradients ? r->backward(NULL, r->args, r->gradients, error)
-                        : r->attention(NULL, r->args, error);
+    return r->gradients ? r->backward(r->context, r->args, r->gradients, error)
+                        : r->attention(r->context, r->args, error);
 }
 
 static double seconds_per_call(const runner *r) {
@@ -167,6 +183,7 @@ static double seconds_per_call(const runner *r) {
 static int compare_builds(const settings *s, const runner *own) {
     void *library = dlopen(s->against, RTLD_NOW);
     runner other = *own;
+    other.context = NULL;
     if (library) {
         *(void **)&other.attention = dlsym(library, "bandattn_attention");
         *(void **)&other.backward = dlsym(library, "bandattn_backward");
@@ -196,14 +213,25 @@ int main(int argc, char **argv) {
     bandattn_gradients gradients = BANDATTN_GRADIENTS_INIT;
     describe(&s, &args, &band);
     if (s.backward) describe_gradients(&s, &args, &gradients);
-    const runner own = {bandattn_attention, bandattn_backward, &args,
+    if (bandattn_get_info(NULL, &info, &error)) {
+        puts(error.message);
+        return 1;
+    }
+    const bandattn_context on_row = {.threads.count = info.num_threads,
+                                     .features = s.row ? s.row->needs : 0};
+    const runner own = {bandattn_attention, bandattn_backward, s.row ? &on_row : NULL, &args,
                         s.backward ? &gradients : NULL};
-    if (bandattn_get_info(NULL, &info, &error) || bandattn_attention(NULL, &args, &error) ||
-        run(&own, &error)) {
+    if (bandattn_get_info(own.context, &info, &error) ||
+        bandattn_attention(own.context, &args, &error) || run(&own, &error)) {
         puts(error.message);
         return 1;
     }
 
+    const char *kernels = info.kernels[s.dtype - BANDATTN_F32];
+    if (s.row && strcmp(kernels, s.row->name) != 0) {
+        printf("%s does not run this type on this CPU: %s would\n", s.row->name, kernels);
+        return 1;
+    }
     if (s.against) return compare_builds(&s, &own);
 
     double pairs = 0;
@@ -219,15 +247,15 @@ int main(int argc, char **argv) {
 
     double times[MAX_ROUNDS], of_compute[MAX_ROUNDS], of_reads[MAX_ROUNDS];
     for (long round = 0; round < s.rounds; round++) {
-        const double compute =
-            bench_compute_ceiling(isa, s.dtype == BANDATTN_BF16, info.num_threads);
+        const double compute = bench_compute_ceiling(
+            isa, row_named(kernels)->compute == BANDATTN_BF16, info.num_threads);
         const double reads = memory_bound ? bench_read_ceiling(isa, info.num_threads) : INFINITY;
         times[round] = seconds_per_call(&own);
         of_compute[round] = flop / times[round] / compute;
         of_reads[round] = bytes / times[round] / reads;
     }
     const double time = median(times, s.rounds);
-    printf("%s, %d threads: %9.3f ms, %6.1f GFLOP/s (%.1f%% of the ceiling)", info.isa_name,
+    printf("%s, %d threads: %9.3f ms, %6.1f GFLOP/s (%.1f%% of the ceiling)", kernels,
            info.num_threads, time * 1e3, flop / time * 1e-9, 100 * median(of_compute, s.rounds));
     if (memory_bound)
         printf(", %.1f GB/s (%.1f%%)", bytes / time * 1e-9, 100 * median(of_reads, s.rounds));

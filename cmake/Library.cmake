@@ -50,7 +50,7 @@ bandattn_objects(bandattn_common
   cpu/rowwise/append.c cpu/rowwise/dequantize.c cpu/rowwise/merge.c cpu/rowwise/parallel_rows.c
   cpu/rowwise/rotary.c
   reference/gradients.c reference/reference.c
-  runtime/isa.c runtime/openmp.c runtime/pool.c runtime/process.c runtime/spare_memory.c
+  runtime/openmp.c runtime/pool.c runtime/process.c runtime/spare_memory.c
   runtime/threads.c ${bandattn_os})
 target_link_libraries(bandattn_common PRIVATE ${bandattn_links})
 if(BANDATTN_OPENMP AND SKBUILD AND NOT WIN32)
@@ -81,7 +81,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
     list(APPEND bandattn_parts bandattn_avx512 bandattn_avx512_bf16 bandattn_amx)
   else()
     target_compile_definitions(bandattn_common PRIVATE BA_WITHOUT_AVX512)
-    target_compile_definitions(bandattn_cpu PRIVATE BA_WITHOUT_AVX512)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   set(bandattn_arm ON)

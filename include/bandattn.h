@@ -311,6 +311,8 @@ typedef struct bandattn_info {
     const char *threading; /* "openmp", "pthreads" or "host" */
     const char *version;   /* the library's BANDATTN_VERSION */
     int64_t gpu;           /* the back end built in: BANDATTN_CUDA, BANDATTN_HIP, or 0 for none */
+    /* The CPU's kernels for a `compute` of F32, F16 and BF16, such as "avx512_bf16". */
+    const char *kernels[3];
 } bandattn_info;
 
 #define BANDATTN_INFO_INIT BANDATTN_INIT(bandattn_info)

@@ -12,7 +12,7 @@ from pathlib import Path
 from . import _core, info
 
 _CONVENTIONS = ["flash-attn", "aiter", "gpt-oss", "sdpa", "onnx", "bandattn"]
-_FEATURES = "avx2 fma f16c avx512f avx512bw avx512_bf16 amx_tile amx_bf16 asimd bf16"
+_VECTOR_FEATURES = r"\b(?:avx\w+|amx\w+|fma|f16c|asimd\w*|bf16|i8mm|sve\w*)\b"
 _GGML_PLUG_IN = Path(_core.__file__).with_name("libbandattn_ggml.so")
 _FILES = {
     "header": "bandattn.h",
@@ -82,10 +82,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def _info() -> int:
     cpuinfo, folder = Path("/proc/cpuinfo"), Path(_core.__file__).parent
-    flags = set(re.findall(r"\w+", cpuinfo.read_text() if cpuinfo.exists() else ""))
+    flags = set(re.findall(_VECTOR_FEATURES, cpuinfo.read_text() if cpuinfo.exists() else ""))
     facts = asdict(info()) | {
+        "kernels": ", ".join(f"{name} in {kind}" for kind, name in info().kernels.items()),
         **{name: next(folder.glob(pattern), False) for name, pattern in _FILES.items()},
-        "cpu": " ".join([platform.machine(), *filter(flags.__contains__, _FEATURES.split())]),
+        "cpu": " ".join([platform.machine(), *sorted(flags)]),
     }
     print(*(f"{name:12} {fact}" for name, fact in facts.items()), sep="\n")
     return 0

@@ -1,6 +1,6 @@
 """The default context: its kernels and its threads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from . import _core
 
@@ -8,13 +8,15 @@ from . import _core
 @dataclass(frozen=True)
 class Info:
     isa: str
-    """The kernels in use: "portable", "avx2", "avx512", "amx" or "neon"."""
+    """The instruction set in use: "portable", "avx2", "avx512", "amx" or "neon"."""
     num_threads: int
     threading: str
     """Whose threads they are: "openmp", shared with PyTorch, or "pthreads" for our own pool."""
     version: str
     gpu: str | None
     """The GPU back end in this build: "cuda", "hip" or None."""
+    kernels: dict[str, str] = field(hash=False)
+    """The CPU's kernels for each compute type, as in {"bf16": "avx512_bf16", ...}."""
 
 
 def info() -> Info:

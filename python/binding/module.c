@@ -247,10 +247,11 @@ static PyObject *info(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments
     bandattn_error error;
     const bandattn_status status = bandattn_get_info(NULL, &own, &error);
     if (status != BANDATTN_OK) return finish_call(NULL, status, &error);
-    return Py_BuildValue("sissz", own.isa_name, own.num_threads, own.threading, own.version,
+    return Py_BuildValue("sissz{ssssss}", own.isa_name, own.num_threads, own.threading, own.version,
                          own.gpu == BANDATTN_HIP ? "hip"
                          : own.gpu               ? "cuda"
-                                                 : NULL);
+                                                 : NULL,
+                         "f32", own.kernels[0], "f16", own.kernels[1], "bf16", own.kernels[2]);
 }
 
 PyMODINIT_FUNC PyInit__core(void);

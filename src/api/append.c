@@ -89,6 +89,6 @@ bandattn_status bandattn_append(const bandattn_context *context, const bandattn_
                                 {"block_table", &a.block_table}};
     BA_TRY(ba_check_overlap(tensors, 4, sizeof tensors / sizeof *tensors, error));
     if (c.device.kind) return ba_gpu_append(&c.device, &p, error);
-    ba_cpu_append(&p, c.max_isa, &c.threads);
+    ba_cpu_append(&p, c.features, &c.threads);
     return BANDATTN_OK;
 }

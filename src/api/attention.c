@@ -8,7 +8,7 @@
 
 static size_t workspace_size(const bandattn_context *c, const ba_problem *p) {
     return c->device.kind ? ba_gpu_forward_workspace(p)
-                          : ba_forward_workspace(p, c->max_isa, c->threads.count);
+                          : ba_forward_workspace(p, c->features, c->threads.count);
 }
 
 bandattn_status bandattn_workspace_size(const bandattn_context *context, const bandattn_args *args,
@@ -33,7 +33,7 @@ bandattn_status bandattn_attention(const bandattn_context *context, const bandat
 
     void *workspace = call.args.workspace ? call.args.workspace : ba_borrow_memory(needed);
     if (!workspace) return ba_no_workspace(needed, error);
-    const bool finished = ba_forward(&call.problem, c.max_isa, &c.threads, workspace);
+    const bool finished = ba_forward(&call.problem, c.features, &c.threads, workspace);
     if (!call.args.workspace) ba_return_memory(workspace);
     return finished ? BANDATTN_OK : BA_INTERRUPTED();
 }
@@ -56,7 +56,7 @@ bandattn_status bandattn_plan_attention(const bandattn_context *context, const b
                             "bandattn_workspace_size reports");
     BA_TRY(ba_check_workspace(&call.args, workspace_size(&c, &call.problem),
                               "bandattn_workspace_size", error));
-    *plan = ba_plan_forward(&call.problem, c.max_isa, c.threads.count, call.args.workspace);
+    *plan = ba_plan_forward(&call.problem, c.features, c.threads.count, call.args.workspace);
     return BANDATTN_OK;
 }
 

@@ -9,7 +9,7 @@
 
 static size_t workspace_size(const bandattn_context *c, const ba_problem *p) {
     return c->device.kind ? ba_gpu_backward_workspace(p)
-                          : ba_backward_workspace(p, c->max_isa, c->threads.count);
+                          : ba_backward_workspace(p, c->features, c->threads.count);
 }
 
 bandattn_status bandattn_backward_workspace_size(const bandattn_context *context,
@@ -40,7 +40,7 @@ bandattn_status bandattn_backward(const bandattn_context *context, const bandatt
     /* This workspace grows with the lengths, so it is not kept as the forward pass's is. */
     void *workspace = call.args.workspace ? call.args.workspace : malloc(needed);
     if (!workspace) return ba_no_workspace(needed, error);
-    const bool finished = ba_backward(&call.problem, &g, c.max_isa, &c.threads, workspace);
+    const bool finished = ba_backward(&call.problem, &g, c.features, &c.threads, workspace);
     if (!call.args.workspace) free(workspace);
     return finished ? BANDATTN_OK : BA_INTERRUPTED();
 }

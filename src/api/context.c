@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "api/growable.h"
-#include "runtime/isa.h"
+#include "cpu/dispatch.h"
 #include "runtime/os.h"
 
 static const char *const isa_names[] = {"", "portable", "avx2", "avx512", "amx", "neon"};
@@ -34,7 +34,7 @@ static void read_environment(void) {
     int isa = 0;
     while (isa < ISA_COUNT && strcmp(word, isa_names[isa]) != 0)
         isa++;
-    default_context.max_isa = isa;
+    default_context.features = ba_features_up_to(isa);
     if (isa == ISA_COUNT)
         ba_describe(&environment_error,
                     "BANDATTN_ISA is \"%s\": it must be portable, avx2, avx512, amx or neon",
@@ -95,7 +95,8 @@ bandattn_status bandattn_context_create(const bandattn_options *options, bandatt
     if (!context) return BA_BAD_VALUE("context is NULL: it must point at where the result goes");
     bandattn_context *made = malloc(sizeof *made);
     if (!made) return BA_FAIL(BANDATTN_NO_MEMORY, "no memory for a context");
-    *made = (bandattn_context){{o.num_threads, o.parallel_for, o.user}, (int)o.max_isa, device};
+    *made = (bandattn_context){
+        {o.num_threads, o.parallel_for, o.user}, ba_features_up_to(o.max_isa), device};
     *context = made;
     return BANDATTN_OK;
 }
@@ -114,10 +115,15 @@ bandattn_status bandattn_get_info(const bandattn_context *context, bandattn_info
     bandattn_context c;
     BA_TRY(ba_check_struct_size("info", info, BA_SIZE_THROUGH(bandattn_info, gpu), &size, error));
     BA_TRY(ba_resolve_context(context, &c, error));
-    const int isa = ba_usable_isa(c.max_isa, true);
-    const bandattn_info own = {
-        info->struct_size, c.threads.count, isa, isa_names[isa], ba_threading_name(&c.threads),
-        BANDATTN_VERSION,  ba_gpu_kind()};
+    bandattn_info own = {info->struct_size, c.threads.count,
+                         .threading = ba_threading_name(&c.threads), .version = BANDATTN_VERSION,
+                         .gpu = ba_gpu_kind()};
+    for (int32_t compute = BANDATTN_F32; compute <= BANDATTN_BF16; compute++) {
+        const ba_kernel_row *row = ba_last_row(c.features, compute);
+        own.kernels[compute - BANDATTN_F32] = row->name;
+        own.isa = ba_max(own.isa, row->isa);
+    }
+    own.isa_name = isa_names[own.isa];
     memcpy(info, &own, size < sizeof own ? size : sizeof own);
     return BANDATTN_OK;
 }

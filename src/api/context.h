@@ -3,11 +3,12 @@
 
 #include "api/error.h"
 #include "gpu/gpu.h"
+#include "runtime/cpu.h"
 #include "runtime/threads.h"
 
 struct bandattn_context {
     ba_threads threads;
-    int max_isa;
+    ba_features features; /* those that `max_isa` allows, whether or not the CPU has them */
     ba_device device;
 };
 

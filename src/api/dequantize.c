@@ -46,6 +46,6 @@ bandattn_status bandattn_dequantize(const bandattn_context *context,
     const ba_named tensors[] = {{"out", &a.out}, {"cache", &a.cache}, {"scale", &a.scale}};
     BA_TRY(ba_check_overlap(tensors, 1, sizeof tensors / sizeof *tensors, error));
     if (c.device.kind) return ba_gpu_dequantize(&c.device, &p, error);
-    ba_cpu_dequantize(&p, c.max_isa, &c.threads);
+    ba_cpu_dequantize(&p, c.features, &c.threads);
     return BANDATTN_OK;
 }

@@ -58,6 +58,6 @@ bandattn_status bandattn_merge(const bandattn_context *context, const bandattn_m
     for (int64_t n = 0; n < p.count; n++)
         BA_TRY(check_part(&a, &p, n, error));
     if (c.device.kind) return ba_gpu_merge(&c.device, &p, error);
-    ba_cpu_merge(&p, c.max_isa, &c.threads);
+    ba_cpu_merge(&p, c.features, &c.threads);
     return BANDATTN_OK;
 }

@@ -57,6 +57,6 @@ bandattn_status bandattn_rotary(const bandattn_context *context, const bandattn_
                                 {"x", &a.x}};
     BA_TRY(ba_check_overlap(tensors, 1, (int)(sizeof tensors / sizeof *tensors) - in_place, error));
     if (c.device.kind) return ba_gpu_rotary(&c.device, &p, error);
-    ba_cpu_rotary(&p, c.max_isa, &c.threads);
+    ba_cpu_rotary(&p, c.features, &c.threads);
     return BANDATTN_OK;
 }

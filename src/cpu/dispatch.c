@@ -1,43 +1,52 @@
 #include "cpu/dispatch.h"
 
-#include "runtime/isa.h"
+#include "runtime/os.h"
 
-#define VECTOR_KERNELS(isa) \
-    { &ba_prefill_##isa, &ba_decode_##isa, &ba_backward_##isa, &ba_convert_##isa, true }
-#define MATRIX_KERNELS(name, isa) \
-    { &ba_prefill_##name, &ba_decode_##isa, &ba_backward_##name, &ba_convert_##isa, false }
+static ba_features detected;
+static bool amx_granted;
 
-static const struct {
-    ba_kernels plain;
-    ba_kernels bf16; /* for CPUs whose bf16 instructions beat FMA */
-} by_isa[] = {
-    [BANDATTN_ISA_PORTABLE] = {.plain = VECTOR_KERNELS(portable)},
-#if defined(__x86_64__)
-    [BANDATTN_ISA_AVX2] = {.plain = VECTOR_KERNELS(avx2)},
-#ifndef BA_WITHOUT_AVX512
-    [BANDATTN_ISA_AVX512] = {VECTOR_KERNELS(avx512),
-                             {&ba_prefill_avx512_bf16, &ba_decode_avx512_bf16,
-                              &ba_backward_avx512_bf16, &ba_convert_avx512, true}},
-    [BANDATTN_ISA_AMX] = {.plain = MATRIX_KERNELS(amx, avx512)},
-#endif
-#elif defined(__aarch64__)
-    [BANDATTN_ISA_NEON] = {VECTOR_KERNELS(neon), MATRIX_KERNELS(neon_bf16, neon)},
-#endif
-};
+static void detect(void) { detected = ba_cpu_detect(); }
+static void request_amx(void) { amx_granted = ba_cpu_request_amx(); }
 
-ba_kernels ba_choose_kernels(int max_isa, int32_t compute) {
-    const bool bf16 = compute == BANDATTN_BF16;
-    const int isa = ba_usable_isa(max_isa, bf16);
-    return bf16 && by_isa[isa].bf16.prefill && ba_usable_fast_bf16() ? by_isa[isa].bf16
-                                                                     : by_isa[isa].plain;
+/* The grant of AMX changes the whole process, so it is asked for only by a call that would use it.
+ */
+static bool suits(const ba_kernel_row *row, ba_features allowed, int32_t compute) {
+    static ba_once detect_once = BA_ONCE_INIT, amx_once = BA_ONCE_INIT;
+    if (row->needs & ~allowed || (row->compute && row->compute != compute)) return false;
+    ba_call_once(&detect_once, detect);
+    if (row->needs & ~detected) return false;
+    if (!(row->needs & BA_CPU_AMX_BF16)) return true;
+    ba_call_once(&amx_once, request_amx);
+    return amx_granted;
+}
+
+const ba_kernel_row *ba_last_row(ba_features allowed, int32_t compute) {
+    const ba_kernel_row *row = &ba_kernel_table[BA_KERNEL_ROWS - 1];
+    while (row > ba_kernel_table && !suits(row, allowed, compute))
+        row--;
+    return row;
+}
+
+ba_kernels ba_choose_kernels(ba_features allowed, int32_t compute) {
+    ba_kernels chosen = ba_kernel_table[0].kernels;
+    for (int n = 1; n < BA_KERNEL_ROWS; n++) {
+        if (!suits(&ba_kernel_table[n], allowed, compute)) continue;
+        const ba_kernels *own = &ba_kernel_table[n].kernels;
+        if (own->prefill) chosen.prefill = own->prefill;
+        if (own->decode) chosen.decode = own->decode;
+        if (own->backward) chosen.backward = own->backward;
+        if (own->convert) chosen.convert = own->convert;
+        if (own->prefill || own->decode) chosen.same_bits = own->same_bits;
+    }
+    return chosen;
 }
 
 /* A few rows cannot repay the rounding of a quantised cache to bf16, which needs a pass through
  * memory. The f32 kernel widens it in registers. */
-ba_kernels ba_choose_forward_kernels(int max_isa, const ba_problem *p) {
-    ba_kernels kernels = ba_choose_kernels(max_isa, p->compute);
+ba_kernels ba_choose_forward_kernels(ba_features allowed, const ba_problem *p) {
+    ba_kernels kernels = ba_choose_kernels(allowed, p->compute);
     if (ba_is_quantized(p->k.dtype) || ba_is_quantized(p->v.dtype)) {
-        const ba_kernel *in_f32 = ba_choose_kernels(max_isa, BANDATTN_F32).decode;
+        const ba_kernel *in_f32 = ba_choose_kernels(allowed, BANDATTN_F32).decode;
         kernels.same_bits &= kernels.decode == in_f32;
         kernels.decode = in_f32;
     }

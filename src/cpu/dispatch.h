@@ -3,19 +3,16 @@
 #define BA_CPU_DISPATCH_H
 
 #include "cpu/blocks/tiling.h"
-#include "cpu/kernels/backward_kernel.h"
+#include "cpu/kernel_table.h"
 
-typedef struct ba_kernels {
-    const ba_kernel *prefill, *decode;
-    const ba_backward_kernel *backward;
-    const ba_converter *convert;
-    bool same_bits; /* decode gives a row the bits that prefill does */
-} ba_kernels;
+/* The last row of the table that a call would use. `allowed` are the context's features. */
+const ba_kernel_row *ba_last_row(ba_features allowed, int32_t compute);
 
-ba_kernels ba_choose_kernels(int max_isa, int32_t compute);
+/* The kernels of that row, and where it has none, of the rows before it. */
+ba_kernels ba_choose_kernels(ba_features allowed, int32_t compute);
 
 /* The same, with the decode kernel that suits the problem's cache. */
-ba_kernels ba_choose_forward_kernels(int max_isa, const ba_problem *p);
+ba_kernels ba_choose_forward_kernels(ba_features allowed, const ba_problem *p);
 
 /* A sequence with few rows, or few to each list of key_blocks, runs on the decode kernel, unless it
  * has dropout. From BA_FEW_ROWS on, that kernel wins only where reading many keys takes most of the

@@ -4,11 +4,21 @@
 
 #include "core/base.h"
 
-/* The highest BANDATTN_ISA_* of this CPU. It is slow under a hypervisor: ask once. */
-int ba_cpu_detect(void);
+/* A set of the bits below. */
+typedef uint32_t ba_features;
 
-/* Whether its vectors have a bf16 product that beats widening to f32. */
-bool ba_cpu_has_fast_bf16(void);
+enum {
+    BA_CPU_AVX2 = 1 << 0,   /* with FMA and F16C */
+    BA_CPU_AVX512 = 1 << 1, /* F, DQ, BW and VL */
+    BA_CPU_AVX512_BF16 = 1 << 2,
+    BA_CPU_FAST_DPBF16 = 1 << 3, /* VDPBF16PS beats FMA; on Intel it has half FMA's rate */
+    BA_CPU_AMX_BF16 = 1 << 4,    /* it also needs ba_cpu_request_amx */
+    BA_CPU_NEON = 1 << 5,
+    BA_CPU_NEON_BF16 = 1 << 6
+};
+
+/* It is slow under a hypervisor: ask once. */
+ba_features ba_cpu_detect(void);
 
 /* Asks for the use of AMX tiles, for the whole process. */
 bool ba_cpu_request_amx(void);

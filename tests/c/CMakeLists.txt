@@ -7,9 +7,9 @@ add_library(test_support OBJECT
   support/accuracy.c support/backward.c support/calls.c support/forms.c support/generate.c
   support/gradient_accuracy.c support/pages.c support/plain.c support/quantized.c support/tensors.c)
 
-function(add_harness name library cpu first_isa)
+function(add_harness name library first_isa)
   add_library(${name} STATIC ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/support/check.c
-              $<TARGET_OBJECTS:${cpu}> $<TARGET_OBJECTS:test_support>)
+              $<TARGET_OBJECTS:test_support>)
   target_compile_definitions(${name} PRIVATE FIRST_ISA=BANDATTN_ISA_${first_isa})
   target_link_libraries(${name} PUBLIC ${library} ${bandattn_system_links})
 endfunction()
@@ -22,14 +22,14 @@ function(add_program name harness)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 3600)
 endfunction()
 
-function(add_vec_test name isa cpu)
+function(add_vec_test name needs cpu)
   add_library(vec_${name} OBJECT test_vec.c)
   foreach(property COMPILE_DEFINITIONS COMPILE_OPTIONS INCLUDE_DIRECTORIES)
     set_target_properties(vec_${name} PROPERTIES ${property} $<TARGET_PROPERTY:bandattn_${name},${property}>)
   endforeach()
   target_include_directories(vec_${name} PRIVATE .)
   add_program(vec_${name} native support/vec_main.c $<TARGET_OBJECTS:vec_${name}> $<TARGET_OBJECTS:${cpu}>)
-  target_compile_definitions(test_vec_${name} PRIVATE NEEDED_ISA=BANDATTN_ISA_${isa} )
+  target_compile_definitions(test_vec_${name} PRIVATE NEEDS=${needs})
 endfunction()
 
 set(kernel_tests
@@ -38,13 +38,13 @@ set(kernel_tests
 if(NOT WIN32) # it forks
   list(APPEND kernel_tests process)
 endif()
-add_harness(native bandattn bandattn_cpu PORTABLE)
+add_harness(native bandattn PORTABLE)
 foreach(name IN LISTS kernel_tests ITEMS allocation band errors missing_keys)
   add_library(objects_${name} OBJECT test_${name}.c)
   add_program(${name} native $<TARGET_OBJECTS:objects_${name}>)
 endforeach()
 # The planner, the kernel tables and the tasks are hidden in the shared library.
-add_harness(internal bandattn_static bandattn_cpu PORTABLE)
+add_harness(internal bandattn_static PORTABLE)
 add_program(balance internal test_balance.c)
 add_program(plan internal test_plan.c)
 add_program(pool internal test_pool.c)
@@ -61,12 +61,12 @@ if(NOT APPLE AND NOT CMAKE_CROSSCOMPILING)
   target_link_options(test_gradient_order PRIVATE
                       LINKER:--wrap=ba_run_backward_tile,--wrap=ba_wait_a_little)
 endif()
-add_vec_test(portable PORTABLE bandattn_cpu)
+add_vec_test(portable 0 bandattn_cpu)
 
 if(bandattn_arm)
-  add_vec_test(neon NEON bandattn_cpu)
+  add_vec_test(neon BA_CPU_NEON bandattn_cpu)
 elseif(bandattn_x86)
-  add_vec_test(avx2 AVX2 bandattn_cpu)
+  add_vec_test(avx2 BA_CPU_AVX2 bandattn_cpu)
 endif()
 
 # A GPU or Windows build leaves the CPU's emulated kernels to the plain one.
@@ -83,12 +83,12 @@ if(bandattn_x86 AND BANDATTN_AVX512 AND NOT WIN32 AND NOT BANDATTN_CUDA AND NOT 
   bandattn_library(bandattn_emulated STATIC
     bandattn_common bandattn_no_gpu soft_cpu
     bandattn_portable bandattn_avx2 bandattn_soft_avx512 bandattn_soft_amx)
-  add_harness(emulated bandattn_emulated soft_cpu AVX512)
+  add_harness(emulated bandattn_emulated AVX512)
   foreach(name IN LISTS kernel_tests ITEMS kernels)
     add_program(${name}_emulated emulated $<TARGET_OBJECTS:objects_${name}>)
   endforeach()
-  add_vec_test(avx512 AVX512 bandattn_cpu)
-  add_vec_test(soft_avx512 AVX512 soft_cpu)
+  add_vec_test(avx512 BA_CPU_AVX512 bandattn_cpu)
+  add_vec_test(soft_avx512 0 soft_cpu)
 
   # The shipped binary on older CPUs. The sanitizers' shadow memory does not fit under qemu.
   find_program(QEMU qemu-x86_64)

@@ -24,7 +24,7 @@ static double cost_of(const ba_problem *p, const ba_task *task) {
 
 /* Each task goes to the worker that is free first. Returns the share of the time that they work. */
 static double replay(const ba_problem *p, int32_t workers) {
-    const ba_kernels kernels = ba_choose_kernels(test_isa, p->compute);
+    const ba_kernels kernels = ba_choose_kernels(test_features, p->compute);
     ba_sequence_plan *sequences = new_sparse(sizeof *sequences * (size_t)ba_sequence_count(p));
     const ba_plan plan = ba_make_plan(p, &kernels, workers, &(ba_mask_summaries){0}, sequences);
     double free_at[MAX_WORKERS] = {0}, work = 0, finish = 0;

@@ -35,14 +35,10 @@ static int check_thread_counts(call *c) {
     int host_calls = 0;
     attend(c);
     for (int i = 0; i < COUNT(counts); i++) {
-        const bandattn_options options = {sizeof options, counts[i], test_isa,
-                                          counts[i] > 2 ? serial_parallel_for : NULL,
-                                          .user = &host_calls};
-        bandattn_context *context = NULL;
+        bandattn_context *context =
+            host_context(counts[i], counts[i] > 2 ? serial_parallel_for : NULL, &host_calls);
         call other = with_new_outputs(c);
-        CHECK(!bandattn_context_create(&options, &context, NULL) &&
-                  !bandattn_attention(context, args_of(&other), NULL),
-              "refused");
+        CHECK(!bandattn_attention(context, args_of(&other), NULL), "refused");
         CHECK(same_results(c, &other), "%d threads differ from 3", counts[i]);
         bandattn_context_destroy(context);
     }
@@ -70,7 +66,7 @@ static void same_bits_in_a_deep_merge_tree(void) {
 
 /* AMX gives a sequence of many rows longer splits, but not with `invariant`. */
 static void same_bits_with_long_splits(void) {
-    if (test_isa != BANDATTN_ISA_AMX) return;
+    if (!(test_features & BA_CPU_AMX_BF16)) return;
     call c = random_call(
         (sizes){.sq = 128, .sk = 2300, .heads = 4, .kv_heads = 1, .dim = 8, .dtype = BF16});
     c.band.align = BANDATTN_BOTTOM_RIGHT;

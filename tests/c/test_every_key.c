@@ -82,13 +82,9 @@ static void run_serially(void *user, int32_t count, bandattn_task task, void *da
 static void check_forward(const call *c, const call *exact) {
     const int32_t counts[] = {1, 2, 64};
     for (int i = 0; i < COUNT(counts); i++) {
-        const bandattn_options options = {sizeof options, counts[i], test_isa, run_serially,
-                                          .user = NULL};
-        bandattn_context *context = NULL;
+        bandattn_context *context = host_context(counts[i], run_serially, NULL);
         call own = with_new_outputs(c);
-        CHECK(!bandattn_context_create(&options, &context, NULL) &&
-                  !bandattn_attention(context, args_of(&own), NULL),
-              "refused");
+        CHECK(!bandattn_attention(context, args_of(&own), NULL), "refused");
         check_relative("out", &own.args.out, &exact->args.out, 0x1p-22);
         check_relative("lse", &own.args.lse, &exact->args.lse, 0x1p-23);
         bandattn_context_destroy(context);

@@ -36,14 +36,10 @@ static void same_bits_for_any_thread_count(void) {
         differentiate(&c, &d);
         const int32_t counts[] = {1, 8, 64};
         for (int i = 0; i < COUNT(counts); i++) {
-            const bandattn_options options = {sizeof options, counts[i], test_isa,
-                                              counts[i] > 8 ? serial_parallel_for : NULL,
-                                              .user = NULL};
-            bandattn_context *context = NULL;
+            bandattn_context *context =
+                host_context(counts[i], counts[i] > 8 ? serial_parallel_for : NULL, NULL);
             const bandattn_gradients other = with_new_gradients(&d, 0);
-            CHECK(!bandattn_context_create(&options, &context, NULL) &&
-                      !bandattn_backward(context, args_of(&c), &other, NULL),
-                  "refused");
+            CHECK(!bandattn_backward(context, args_of(&c), &other, NULL), "refused");
             CHECK(same_gradients(&d, &other), "%d threads differ from 3", counts[i]);
             bandattn_context_destroy(context);
         }

@@ -167,15 +167,11 @@ void scheduled_wait(int64_t attempt) {
 /* ---- The test ---- */
 
 static trace run_scheduled(call *c, const bandattn_gradients *d, int32_t threads, uint64_t seed) {
-    const bandattn_options options = {sizeof options, threads, test_isa, scheduled_parallel_for,
-                                      .user = NULL};
-    bandattn_context *context = NULL;
+    bandattn_context *context = host_context(threads, scheduled_parallel_for, NULL);
     seed_random(seed);
     scheduler.patience = PICK(1, 5, 40);
     scheduler.trace = (trace){0};
-    CHECK(!bandattn_context_create(&options, &context, NULL) &&
-              !bandattn_backward(context, args_of(c), d, NULL),
-          "refused");
+    CHECK(!bandattn_backward(context, args_of(c), d, NULL), "refused");
     bandattn_context_destroy(context);
     return scheduler.trace;
 }

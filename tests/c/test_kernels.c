@@ -339,12 +339,11 @@ static void check_max(const char *entry, const problem *p, const softmax *got,
 /* Runs the check on the tables for f32, and then on those for bf16 if they are others. */
 static void on_each_table(const char *name, int count, bool has_bf16_form,
                           void (*check)(const ba_kernels *, bool rounds, int seed)) {
-    bandattn_info info = BANDATTN_INFO_INIT;
-    bandattn_get_info(test_context, &info, NULL);
     const ba_float_mode mode = ba_swap_float_mode(BA_KERNEL_FLOAT_MODE);
-    for (int rounds = 0; rounds <= (has_bf16_form && test_rounds_to_bf16); rounds++) {
-        const ba_kernels kernels = ba_choose_kernels(test_isa, rounds ? BF16 : F32);
-        (void)snprintf(table_name, sizeof table_name, "%s of %s%s", name, info.isa_name,
+    for (int rounds = 0; rounds <= (has_bf16_form && test_rounded_type); rounds++) {
+        const ba_kernels kernels =
+            ba_choose_kernels(test_features, rounds ? test_rounded_type : F32);
+        (void)snprintf(table_name, sizeof table_name, "%s of %s%s", name, test_kernels,
                        rounds ? " in bf16" : "");
         for (int seed = 0; seed < trials(count); seed++, free_tensors()) {
             seed_random((uint64_t)seed);

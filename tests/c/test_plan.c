@@ -75,7 +75,7 @@ static bool check_call(call *c, ba_call *checked) {
 
 /* Returns how many sequences are split along their keys. */
 static int check_plan(const ba_problem *p, int32_t threads) {
-    const ba_kernels kernels = ba_choose_kernels(test_isa, p->compute);
+    const ba_kernels kernels = ba_choose_kernels(test_features, p->compute);
     const ba_plan_limits limits = ba_limits_of(p, &kernels, threads);
     const int64_t count = ba_sequence_count(p);
     const ba_plan plan = ba_make_plan(p, &kernels, threads, &(ba_mask_summaries){0},
@@ -132,7 +132,7 @@ static void the_tests_reach_both_kernels(void) {
         c.args.k.stride[1] = c.args.v.stride[1] = 0;
         ba_call checked;
         if (!check_call(&c, &checked)) return;
-        const ba_kernels kernels = ba_choose_kernels(test_isa, checked.problem.compute);
+        const ba_kernels kernels = ba_choose_kernels(test_features, checked.problem.compute);
         ba_sequence_plan plan;
         ba_make_plan(&checked.problem, &kernels, 3, &(ba_mask_summaries){0}, &plan);
         CHECK(plan.kernel == (prefill ? kernels.prefill : kernels.decode),

@@ -94,6 +94,7 @@ static bool bad_isa_variable(void) { return refuses_variable("BANDATTN_ISA", "av
 static bool bad_thread_variable(void) { return refuses_variable("BANDATTN_NUM_THREADS", "four"); }
 
 static bool names_its_kernels(void) {
+    if (expected_isa && strcmp(default_info().kernels[2], expected_isa) != 0) return false;
     return both_types() && (!expected_isa || strcmp(default_info().isa_name, expected_isa) == 0);
 }
 

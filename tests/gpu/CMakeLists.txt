@@ -17,8 +17,8 @@ add_library(emulated_gpu OBJECT ${sources} emulator/${bandattn_gpu}/instructions
 target_link_libraries(emulated_gpu PRIVATE emulated_includes)
 bandattn_library(bandattn_on_emulator STATIC ${bandattn_parts} emulated_gpu)
 
-add_harness(emulator bandattn_on_emulator bandattn_cpu PORTABLE)
-add_harness(gpu bandattn bandattn_cpu PORTABLE)
+add_harness(emulator bandattn_on_emulator PORTABLE)
+add_harness(gpu bandattn PORTABLE)
 target_compile_definitions(emulator PRIVATE ON_GPU)
 target_compile_definitions(gpu PRIVATE ON_GPU)
 target_sources(gpu PRIVATE memory_${bandattn_gpu}.c)

@@ -51,7 +51,7 @@ def decode_step(backend):
 
 def test_a_call_on_the_device(build):
     backend, core = build
-    assert core.info()[-1] == backend
+    assert core.info()[4] == backend
     call = decode_step(backend)
     core.attention(call)
     assert (call["out"].array == 191.5).all()

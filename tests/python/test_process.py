@@ -33,8 +33,9 @@ def test_numpy_is_enough():
 
 
 def test_the_environment_caps_the_kernels():
-    code = "import bandattn; i = bandattn.info(); print(i.isa, i.num_threads)"
-    assert run(code, BANDATTN_ISA="portable", BANDATTN_NUM_THREADS="3") == "portable 3"
+    code = "import bandattn; i = bandattn.info(); print(i.isa, i.num_threads, i.kernels)"
+    kernels = dict.fromkeys(("f32", "f16", "bf16"), "portable")
+    assert run(code, BANDATTN_ISA="portable", BANDATTN_NUM_THREADS="3") == f"portable 3 {kernels}"
 
 
 def test_thread_counts():

@@ -50,9 +50,9 @@ static ba_backward_worker lay_out_worker(const job *j, ba_arena *arena) {
     return w;
 }
 
-static void lay_out(job *j, int max_isa, int32_t threads, ba_arena *arena) {
+static void lay_out(job *j, ba_features allowed, int32_t threads, ba_arena *arena) {
     const ba_problem *p = j->p;
-    j->kernel = ba_choose_kernels(max_isa, p->compute).backward;
+    j->kernel = ba_choose_kernels(allowed, p->compute).backward;
     ba_arena one = {0};
     lay_out_worker(j, &one);
     j->worker_bytes = one.used;
@@ -187,22 +187,22 @@ static void store_sinks(const job *j) {
     ba_swap_float_mode(mode);
 }
 
-size_t ba_backward_workspace(const ba_problem *p, int max_isa, int32_t threads) {
+size_t ba_backward_workspace(const ba_problem *p, ba_features allowed, int32_t threads) {
     job j = {.p = p};
     ba_arena arena = {0};
-    lay_out(&j, max_isa, threads, &arena);
+    lay_out(&j, allowed, threads, &arena);
     return arena.used + BA_LINE;
 }
 
-bool ba_backward(const ba_problem *p, const ba_gradients *g, int max_isa, const ba_threads *threads,
-                 void *workspace) {
+bool ba_backward(const ba_problem *p, const ba_gradients *g, ba_features allowed,
+                 const ba_threads *threads, void *workspace) {
     job j = {.p = p, .g = g};
     ba_arena arena = ba_arena_on(workspace);
-    lay_out(&j, max_isa, threads->count, &arena);
+    lay_out(&j, allowed, threads->count, &arena);
     ba_clear_mask_summaries(&j.mask_summaries, p);
     const int64_t mask_rows = ba_mask_rows(p, g);
     ba_parallel_rows(clear_mask_rows, &j, mask_rows, (double)mask_rows * (double)p->mask_keys,
-                     max_isa, threads);
+                     allowed, threads);
     ba_parallel_for(threads, (int32_t)ba_min(make_chains(&j), threads->count), work, &j);
     if (j.stopped) return false;
     if (g->d_sinks.dtype) store_sinks(&j);

@@ -39,8 +39,9 @@ static ba_worker lay_out_worker(const job *j, ba_arena *arena) {
     return w;
 }
 
-static void lay_out(job *j, const ba_problem *p, int max_isa, int32_t threads, ba_arena *arena) {
-    j->kernels = ba_choose_forward_kernels(max_isa, p);
+static void lay_out(job *j, const ba_problem *p, ba_features allowed, int32_t threads,
+                    ba_arena *arena) {
+    j->kernels = ba_choose_forward_kernels(allowed, p);
     j->limits = ba_limits_of(p, &j->kernels, threads);
     j->shared.problem = p;
     j->shared.state_floats = j->limits.rows * (2 + ba_round_up(p->v_dim, BA_CHANNEL_PAD));
@@ -86,20 +87,20 @@ bool ba_run_forward(job *j, int32_t thread) {
     return !j->stopped;
 }
 
-size_t ba_forward_workspace(const ba_problem *p, int max_isa, int32_t threads) {
+size_t ba_forward_workspace(const ba_problem *p, ba_features allowed, int32_t threads) {
     job j;
     ba_arena arena = {0};
     ba_take(&arena, 1, sizeof j);
-    lay_out(&j, p, max_isa, threads, &arena);
+    lay_out(&j, p, allowed, threads, &arena);
     return arena.used + BA_LINE;
 }
 
-job *ba_plan_forward(const ba_problem *p, int max_isa, int32_t threads, void *workspace) {
+job *ba_plan_forward(const ba_problem *p, ba_features allowed, int32_t threads, void *workspace) {
     ba_arena arena = ba_arena_on(workspace);
     job *j = ba_take(&arena, 1, sizeof *j);
     j->problem = *p;
     j->threads = threads;
-    lay_out(j, &j->problem, max_isa, threads, &arena);
+    lay_out(j, &j->problem, allowed, threads, &arena);
     ba_clear_mask_summaries(&j->shared.mask_summaries, p);
     j->plan = ba_make_plan(p, &j->kernels, threads, &j->shared.mask_summaries, j->plan.sequences);
     for (int partial = 0; partial < j->plan.partials; partial++)
@@ -120,8 +121,9 @@ bool ba_select_task(job *j, int64_t index) {
 
 static void work(void *data, int32_t index) { ba_run_forward(data, index); }
 
-bool ba_forward(const ba_problem *p, int max_isa, const ba_threads *threads, void *workspace) {
-    job *j = ba_plan_forward(p, max_isa, threads->count, workspace);
+bool ba_forward(const ba_problem *p, ba_features allowed, const ba_threads *threads,
+                void *workspace) {
+    job *j = ba_plan_forward(p, allowed, threads->count, workspace);
     ba_parallel_for(threads, j->plan.workers, work, j);
     return !j->stopped;
 }

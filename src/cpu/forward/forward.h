@@ -3,16 +3,19 @@
 #define BA_CPU_FORWARD_H
 
 #include "core/problem.h"
+#include "runtime/cpu.h"
 #include "runtime/threads.h"
 
 /* Reads only the problem's sizes and `compute`. */
-size_t ba_forward_workspace(const ba_problem *p, int max_isa, int32_t threads);
+size_t ba_forward_workspace(const ba_problem *p, ba_features allowed, int32_t threads);
 
 /* Plans the call, and runs it on `threads`. Returns false if it was interrupted. */
-bool ba_forward(const ba_problem *p, int max_isa, const ba_threads *threads, void *workspace);
+bool ba_forward(const ba_problem *p, ba_features allowed, const ba_threads *threads,
+                void *workspace);
 
 /* The same in two steps. The plan lies in the workspace, and has its own copy of the problem. */
-bandattn_plan *ba_plan_forward(const ba_problem *p, int max_isa, int32_t threads, void *workspace);
+bandattn_plan *ba_plan_forward(const ba_problem *p, ba_features allowed, int32_t threads,
+                               void *workspace);
 
 /* Takes tasks until none is left, with the memory of worker `thread`. It returns the same. */
 bool ba_run_forward(bandattn_plan *j, int32_t thread);

@@ -94,8 +94,8 @@ static void append_items(const void *problem, const ba_converter *convert, ba_ra
     }
 }
 
-void ba_cpu_append(const ba_append *p, int max_isa, const ba_threads *threads) {
+void ba_cpu_append(const ba_append *p, ba_features allowed, const ba_threads *threads) {
     const double rows = (double)ba_token_count(&p->added) * (double)p->added.heads;
     ba_parallel_rows(append_items, p, p->tensors * p->added.heads, rows * (p->dim[0] + p->dim[1]),
-                     max_isa, threads);
+                     allowed, threads);
 }

@@ -14,7 +14,7 @@ static void dequantize_rows(const void *problem, const ba_converter *convert, ba
     }
 }
 
-void ba_cpu_dequantize(const ba_dequantize *p, int max_isa, const ba_threads *threads) {
+void ba_cpu_dequantize(const ba_dequantize *p, ba_features allowed, const ba_threads *threads) {
     const int64_t rows = ba_dequantize_rows(p);
-    ba_parallel_rows(dequantize_rows, p, rows, (double)rows * p->dim, max_isa, threads);
+    ba_parallel_rows(dequantize_rows, p, rows, (double)rows * p->dim, allowed, threads);
 }

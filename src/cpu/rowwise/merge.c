@@ -41,8 +41,8 @@ static void merge_tokens(const void *problem, const ba_converter *convert, ba_ra
             merge_row(p, convert, n / p->tokens, n % p->tokens, h);
 }
 
-void ba_cpu_merge(const ba_merge *p, int max_isa, const ba_threads *threads) {
+void ba_cpu_merge(const ba_merge *p, ba_features allowed, const ba_threads *threads) {
     const int64_t tokens = p->batch * p->tokens;
     ba_parallel_rows(merge_tokens, p, tokens,
-                     (double)tokens * (double)(p->heads * p->count) * p->dim, max_isa, threads);
+                     (double)tokens * (double)(p->heads * p->count) * p->dim, allowed, threads);
 }

@@ -21,11 +21,11 @@ static void work(void *data, int32_t index) {
 }
 
 void ba_parallel_rows(ba_rows_body body, const void *problem, int64_t items, double elements,
-                      int max_isa, const ba_threads *threads) {
+                      ba_features allowed, const ba_threads *threads) {
     if (elements == 0) return;
     const int64_t workers =
         (int64_t)fmin(elements / (double)ELEMENTS_PER_THREAD + 1, threads->count);
-    job j = {body, problem, ba_choose_kernels(max_isa, BANDATTN_F32).convert, items,
+    job j = {body, problem, ba_choose_kernels(allowed, BANDATTN_F32).convert, items,
              ba_ceil_div(items, workers)};
     ba_parallel_for(threads, (int32_t)ba_ceil_div(items, j.share), work, &j);
 }

@@ -5,12 +5,13 @@
 
 #include "core/band.h"
 #include "cpu/kernels/kernel.h"
+#include "runtime/cpu.h"
 #include "runtime/threads.h"
 
 typedef void (*ba_rows_body)(const void *problem, const ba_converter *convert, ba_range items);
 
 /* `elements` is the size of the whole job, which decides how many threads it is worth. */
 void ba_parallel_rows(ba_rows_body body, const void *problem, int64_t items, double elements,
-                      int max_isa, const ba_threads *threads);
+                      ba_features allowed, const ba_threads *threads);
 
 #endif

@@ -53,8 +53,8 @@ static void rotate_tokens(const void *problem, const ba_converter *convert, ba_r
     }
 }
 
-void ba_cpu_rotary(const ba_rotary *p, int max_isa, const ba_threads *threads) {
+void ba_cpu_rotary(const ba_rotary *p, ba_features allowed, const ba_threads *threads) {
     const int64_t tokens = ba_token_count(&p->added);
     ba_parallel_rows(rotate_tokens, p, tokens, (double)tokens * (double)p->added.heads * p->dim,
-                     max_isa, threads);
+                     allowed, threads);
 }

@@ -3,11 +3,12 @@
 #define BA_CPU_ROWWISE_H
 
 #include "core/rowwise.h"
+#include "runtime/cpu.h"
 #include "runtime/threads.h"
 
-void ba_cpu_append(const ba_append *p, int max_isa, const ba_threads *threads);
-void ba_cpu_dequantize(const ba_dequantize *p, int max_isa, const ba_threads *threads);
-void ba_cpu_rotary(const ba_rotary *p, int max_isa, const ba_threads *threads);
-void ba_cpu_merge(const ba_merge *p, int max_isa, const ba_threads *threads);
+void ba_cpu_append(const ba_append *p, ba_features allowed, const ba_threads *threads);
+void ba_cpu_dequantize(const ba_dequantize *p, ba_features allowed, const ba_threads *threads);
+void ba_cpu_rotary(const ba_rotary *p, ba_features allowed, const ba_threads *threads);
+void ba_cpu_merge(const ba_merge *p, ba_features allowed, const ba_threads *threads);
 
 #endif

@@ -1,4 +1,4 @@
-/* A CPU with AVX-512, a fast AVX512-BF16 and AMX, in place of src/runtime/cpu.c: the tile
+/* A CPU with every feature, in place of src/runtime/cpu.c: the tile
  * registers, and the rule by which Linux grants them. */
 #include <signal.h>
 #include <stdio.h>
@@ -17,9 +17,7 @@ static _Thread_local struct {
 } config;
 static _Thread_local __m512 tiles[TILES][MAX_LINES];
 
-int ba_cpu_detect(void) { return BANDATTN_ISA_AMX; }
-
-bool ba_cpu_has_fast_bf16(void) { return true; }
+ba_features ba_cpu_detect(void) { return UINT32_MAX; }
 
 bool ba_cpu_request_amx(void) {
     stack_t stack;

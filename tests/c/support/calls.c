@@ -32,14 +32,6 @@ call ramp_call(sizes s) {
     return c;
 }
 
-bandattn_context *context_with(int32_t threads) {
-    const bandattn_options options = {sizeof options, threads, .max_isa = test_isa};
-    bandattn_context *context = NULL;
-    bandattn_error error = {""};
-    CHECK(!bandattn_context_create(&options, &context, &error), "refused: %s", error.message);
-    return context;
-}
-
 void attend(call *c) {
     bandattn_error error = {""};
     const bandattn_status status = bandattn_attention(test_context, args_of(c), &error);

@@ -33,9 +33,6 @@ call random_call(sizes s);
 call ramp_call(sizes s);
 #define RAMP(...) ramp_call((sizes){__VA_ARGS__})
 
-/* A context on the instruction set under test. The caller destroys it. */
-bandattn_context *context_with(int32_t threads);
-
 /* Runs on the test's context, and requires success. */
 void attend(call *c);
 

@@ -4,10 +4,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "runtime/cpu.h"
+#define BA_ROWS_WITHOUT_KERNELS
+#include "api/context.h"
+#include "cpu/kernel_table.h"
 #include "support/tensors.h"
 
-int test_isa;
+const char *test_kernels = "";
+ba_features test_features = UINT32_MAX;
+int32_t test_rounded_type;
 bool test_rounds_to_bf16, test_on_gpu;
 bandattn_context *test_context;
 
@@ -49,6 +53,16 @@ int32_t test_gpu(void) {
     return bandattn_get_info(NULL, &info, NULL) ? 0 : (int32_t)info.gpu;
 }
 
+/* No option of the API can choose between two rows of one instruction set. */
+bandattn_context *host_context(int32_t threads, bandattn_parallel_for parallel_for, void *user) {
+    const bandattn_options options = {sizeof options, threads, .parallel_for = parallel_for,
+                                      .user = user};
+    bandattn_context *context = NULL;
+    if (bandattn_context_create(&options, &context, NULL)) abort();
+    context->features = test_features;
+    return context;
+}
+
 #ifdef ON_GPU
 
 int run_on_every_kernel(const test *tests, int count) {
@@ -67,22 +81,38 @@ int run_on_every_kernel(const test *tests, int count) {
 
 #else
 
+/* Makes the row the one under test. Returns the name of its instruction set, or NULL if the library
+ * does not run it here. */
+static const char *choose_row(const ba_kernel_row *row) {
+    test_kernels = row->name;
+    test_features = row->needs;
+    test_rounded_type = row->compute;
+    test_rounds_to_bf16 = row->compute == BANDATTN_BF16;
+    bandattn_context_destroy(test_context);
+    test_context = context_with(3);
+    bandattn_info info = BANDATTN_INFO_INIT;
+    if (bandattn_get_info(test_context, &info, NULL)) abort();
+    const char *in_use = info.kernels[row->compute ? row->compute - BANDATTN_F32 : 0];
+    return strcmp(in_use, row->name) == 0 ? info.isa_name : NULL;
+}
+
+/* A row for one compute type leaves the others to the row before it, which then needs no run of its
+ * own. */
+static bool runs_with_the_next(const ba_kernel_row *row) {
+    const ba_kernel_row *next = row + 1;
+    return !row->compute && next < ba_kernel_table + BA_KERNEL_ROWS && next->compute &&
+           next->isa == row->isa && !(row->needs & ~next->needs) && choose_row(next);
+}
+
 int run_on_every_kernel(const test *tests, int count) {
     const char *only = getenv("BANDATTN_TEST_ISA");
-    for (test_isa = FIRST_ISA; test_isa <= BANDATTN_ISA_NEON; test_isa++) {
-        bandattn_options options = BANDATTN_OPTIONS_INIT;
-        bandattn_info info = BANDATTN_INFO_INIT;
-        options.num_threads = 3;
-        options.max_isa = test_isa;
-        if (bandattn_context_create(&options, &test_context, NULL) ||
-            bandattn_get_info(test_context, &info, NULL))
-            return 1;
-        test_rounds_to_bf16 = test_isa == BANDATTN_ISA_AMX ||
-                              (test_isa > BANDATTN_ISA_AVX2 && ba_cpu_has_fast_bf16());
-        const bool wanted = !only || !*only || strcmp(only, info.isa_name) == 0;
-        if (info.isa == test_isa && wanted) run_tests(tests, count, info.isa_name);
-        bandattn_context_destroy(test_context);
+    for (const ba_kernel_row *row = ba_kernel_table; row < ba_kernel_table + BA_KERNEL_ROWS;
+         row++) {
+        if (row->isa < FIRST_ISA || runs_with_the_next(row)) continue;
+        const char *isa = choose_row(row);
+        if (isa && (!only || !*only || strcmp(only, isa) == 0)) run_tests(tests, count, row->name);
     }
+    bandattn_context_destroy(test_context);
     return failed || !passed;
 }
 

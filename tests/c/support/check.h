@@ -5,6 +5,7 @@
 #include <inttypes.h>
 
 #include "core/dtype.h"
+#include "runtime/cpu.h"
 
 #define COUNT(array) ((int)(sizeof(array) / sizeof((array)[0])))
 
@@ -26,17 +27,28 @@ typedef struct test {
 #define CPU_TEST(function) \
     { #function, function, true }
 
-/* Both return the program's exit status. The first runs the tests once for each instruction set
- * that this binary can run here, or in a GPU's harness, once on the GPU. BANDATTN_TEST_ISA may
- * name the only instruction set to run. */
+/* Both return the program's exit status. The first runs the tests once for each row of the table of
+ * kernels that this binary can run here, or in a GPU's harness, once on the GPU. BANDATTN_TEST_ISA
+ * may name the only instruction set to run. */
 int run_on_every_kernel(const test *tests, int count);
 int run_once(const test *tests, int count);
 
-/* The instruction set under test, and a context on it with three threads. */
-extern int test_isa;
+/* The row under test: its name, its features, and the type to which it rounds, or else 0. */
+extern const char *test_kernels;
+extern ba_features test_features;
+extern int32_t test_rounded_type;
+
+/* A context on that row with three threads. */
 extern bandattn_context *test_context;
 
-/* Whether its prefill kernel rounds operands to bf16 when the compute type is bf16. */
+/* Another, which may have a host's threads. The caller destroys it. */
+bandattn_context *host_context(int32_t threads, bandattn_parallel_for parallel_for, void *user);
+
+static inline bandattn_context *context_with(int32_t threads) {
+    return host_context(threads, NULL, NULL);
+}
+
+/* Whether the prefill kernel rounds its operands when the compute type is bf16. */
 extern bool test_rounds_to_bf16;
 
 /* A GPU rounds to f16 too. */

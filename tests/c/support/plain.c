@@ -85,8 +85,7 @@ baseline baseline_of(const call *c) {
     const bool one_type = a->q.dtype == a->k.dtype && a->q.dtype == a->v.dtype;
     const int32_t compute = a->compute ? a->compute : one_type ? a->q.dtype : F32;
     baseline base = {.c = c,
-                     .type =
-                         test_on_gpu || (compute == BF16 && test_rounds_to_bf16) ? compute : F32,
+                     .type = test_on_gpu || compute == test_rounded_type ? compute : F32,
                      .batch = a->q.shape[0],
                      .sq = a->q.shape[1],
                      .sk = a->k.shape[1],

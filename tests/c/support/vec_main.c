@@ -3,4 +3,4 @@
 
 int test_vec(void);
 
-int main(void) { return ba_cpu_detect() >= NEEDED_ISA ? test_vec() : SKIPPED; }
+int main(void) { return (ba_cpu_detect() & (NEEDS)) == (NEEDS) ? test_vec() : SKIPPED; }
