@@ -15,6 +15,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON) # for clang-tidy
 Python_add_library(_core MODULE ${stable_abi} WITH_SOABI
                    binding/arguments.c binding/module.c binding/signals.c binding/tensors.c)
 target_include_directories(_core SYSTEM PRIVATE ${dlpack})
+target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src) # for the table of formats
 target_link_libraries(_core PRIVATE bandattn_static)
 # A process may also hold another version of libbandattn; the two must not share symbols.
 target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import _core
 from ._arrays import is_array, prepare_array
 
 BLOCK_CHANNELS = 32
@@ -14,14 +15,13 @@ class Format(NamedTuple):
     block_bytes: int
 
 
-FORMATS = {"q8_0": Format(12, 34), "q4_0": Format(13, 18)}
+FORMATS = {name: Format(*entry) for name, entry in _core.block_formats().items()}
 
 
 def format_named(name: str, value: object) -> Format:
     if not isinstance(value, str) or value not in FORMATS:
-        raise ValueError(
-            f'{name} is {value!r}: it must be "q8_0" or "q4_0". int8 and fp8 need no format'
-        )
+        known = " or ".join(f'"{known}"' for known in FORMATS)
+        raise ValueError(f"{name} is {value!r}: it must be {known}. int8 and fp8 need no format")
     return FORMATS[value]
 
 

@@ -1,6 +1,7 @@
 /* bandattn._core: each function reads a dict of arguments, and calls the C function of the same
  * name. */
 #include "arguments.h"
+#include "core/format_table.h"
 #include "signals.h"
 
 #include <stddef.h>
@@ -254,6 +255,13 @@ static PyObject *info(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments
                          "f32", own.kernels[0], "f16", own.kernels[1], "bf16", own.kernels[2]);
 }
 
+/* {name: (id, bytes in a block)} */
+static PyObject *block_formats(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
+#define CODES(...) "s(ii)"
+#define VALUES(name, id, bytes, ...) , #name, id, bytes
+    return Py_BuildValue("{" BA_BLOCK_FORMATS(CODES) "}" BA_BLOCK_FORMATS(VALUES));
+}
+
 PyMODINIT_FUNC PyInit__core(void);
 PyMODINIT_FUNC PyInit__core(void) {
     static PyMethodDef methods[] = {
@@ -272,6 +280,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         {"key_ranges", key_ranges, METH_O, NULL},
         {"advise_huge_pages", advise_huge_pages, METH_VARARGS, NULL},
         {"set_num_threads", set_num_threads, METH_VARARGS, NULL},
+        {"block_formats", block_formats, METH_NOARGS, NULL},
         {"info", info, METH_NOARGS, NULL},
         {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "bandattn._core",

@@ -9,6 +9,9 @@
 #include <string.h>
 
 #include "core/base.h"
+#include "core/format_table.h"
+
+#define BA_CASE_OF(name, id, ...) case id:
 
 BA_INLINE int ba_dtype_size(int32_t dtype) {
     switch (dtype) {
@@ -17,8 +20,8 @@ BA_INLINE int ba_dtype_size(int32_t dtype) {
     case BANDATTN_U8:
     case BANDATTN_F8_E4M3:
     case BANDATTN_F8_E5M2:
-    case BANDATTN_Q8_0: /* the elements of a block format's tensor are bytes */
-    case BANDATTN_Q4_0: return 1;
+        BA_BLOCK_FORMATS(BA_CASE_OF) /* the elements of their tensors are bytes */
+        return 1;
     case BANDATTN_F16:
     case BANDATTN_BF16: return 2;
     case BANDATTN_F32:

@@ -9,7 +9,8 @@
 
 #include "core/codes.h"
 
-enum { BA_BLOCK_CHANNELS = 32, BA_BLOCK_SCALE_BYTES = 2 };
+/* Where the codes start in a block. In both formats an f16 scale comes first. */
+enum { BA_Q8_0_CODES = 2, BA_Q4_0_CODES = 2 };
 
 /* The bytes of a block lie `stride` apart. */
 BA_INLINE float ba_block_scale(const char *block, int64_t stride) {
@@ -17,12 +18,12 @@ BA_INLINE float ba_block_scale(const char *block, int64_t stride) {
 }
 
 BA_INLINE float ba_load_q8_0(const char *block, int64_t stride, int e) {
-    const int8_t *code = (const int8_t *)block + (BA_BLOCK_SCALE_BYTES + e) * stride;
+    const int8_t *code = (const int8_t *)block + (BA_Q8_0_CODES + e) * stride;
     return (float)*code * ba_block_scale(block, stride);
 }
 
 BA_INLINE float ba_load_q4_0(const char *block, int64_t stride, int e) {
-    const uint8_t both = (uint8_t)block[(BA_BLOCK_SCALE_BYTES + e % 16) * stride];
+    const uint8_t both = (uint8_t)block[(BA_Q4_0_CODES + e % 16) * stride];
     return (float)((e < 16 ? both & 15 : both >> 4) - 8) * ba_block_scale(block, stride);
 }
 
@@ -52,7 +53,7 @@ BA_INLINE void ba_store_q8_0(char *block, int64_t stride, const float *x) {
     for (int e = 0; e < BA_BLOCK_CHANNELS; e++) {
         /* Adding the float just under a half rounds as roundf does, without its call. */
         const float code = x[e] * factor;
-        block[(BA_BLOCK_SCALE_BYTES + e) * stride] =
+        block[(BA_Q8_0_CODES + e) * stride] =
             (char)ba_truncated(code + copysignf(0x1.fffffep-2f, code), -127, 127);
     }
 }
@@ -65,7 +66,7 @@ BA_INLINE void ba_store_q4_0(char *block, int64_t stride, const float *x) {
         if (ba_magnitude_bits(x[e]) > ba_magnitude_bits(peak)) peak = x[e];
     const float factor = ba_store_block_scale(block, stride, peak / -8);
     for (int e = 0; e < 16; e++)
-        block[(BA_BLOCK_SCALE_BYTES + e) * stride] =
+        block[(BA_Q4_0_CODES + e) * stride] =
             (char)(ba_nibble_of(x[e] * factor) | ba_nibble_of(x[e + 16] * factor) << 4);
 }
 

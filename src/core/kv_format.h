@@ -1,4 +1,4 @@
-/* The table of KV formats: how a row of a cache is sized, addressed, widened and written.
+/* How a row of a cache in any format of format_table.h is sized, addressed, widened and written.
  *
  * A row is a sequence of blocks, and most formats have one channel in a block. The view of a
  * checked cache has its format's id as its `dtype`. An id that is not in the table has no size,
@@ -8,19 +8,6 @@
 
 #include "core/ggml_blocks.h"
 #include "core/view.h"
-
-/* X(name, id, the tensor's type, channels in a block, bytes in a block, the largest code if the
- * format takes a scale). Each has ba_load_NAME, for a channel of a block, and ba_store_NAME, for a
- * whole block. */
-#define BA_KV_FORMATS(X)                                           \
-    X(f32, BANDATTN_F32, BANDATTN_F32, 1, 4, 0)                    \
-    X(f16, BANDATTN_F16, BANDATTN_F16, 1, 2, 0)                    \
-    X(bf16, BANDATTN_BF16, BANDATTN_BF16, 1, 2, 0)                 \
-    X(i8, BANDATTN_I8, BANDATTN_I8, 1, 1, 127)                     \
-    X(e4m3, BANDATTN_F8_E4M3, BANDATTN_F8_E4M3, 1, 1, BA_E4M3_MAX) \
-    X(e5m2, BANDATTN_F8_E5M2, BANDATTN_F8_E5M2, 1, 1, BA_E5M2_MAX) \
-    X(q8_0, BANDATTN_Q8_0, BANDATTN_U8, BA_BLOCK_CHANNELS, 34, 0)  \
-    X(q4_0, BANDATTN_Q4_0, BANDATTN_U8, BA_BLOCK_CHANNELS, 18, 0)
 
 /* The two functions of a format whose block is one element. */
 #define BA_ELEMENT_FORMAT(name, type, decode, encode)                             \
@@ -46,19 +33,26 @@ typedef struct ba_kv_format {
 } ba_kv_format;
 
 BA_INLINE ba_kv_format ba_format_of(int32_t id) {
-#define BA_CASE(name, its_id, ...)                 \
-    case its_id: {                                 \
-        const ba_kv_format format = {__VA_ARGS__}; \
-        return format;                             \
+#define BA_ELEMENT_CASE(name, its_id, ...)                    \
+    case its_id: {                                            \
+        const ba_kv_format format = {its_id, 1, __VA_ARGS__}; \
+        return format;                                        \
+    }
+#define BA_BLOCK_CASE(name, its_id, ...)                                           \
+    case its_id: {                                                                 \
+        const ba_kv_format format = {BANDATTN_U8, BA_BLOCK_CHANNELS, __VA_ARGS__}; \
+        return format;                                                             \
     }
     switch (id) {
-        BA_KV_FORMATS(BA_CASE)
+        BA_ELEMENT_FORMATS(BA_ELEMENT_CASE)
+        BA_BLOCK_FORMATS(BA_BLOCK_CASE)
     default: {
         const ba_kv_format unknown = {0, 1, 0, 0};
         return unknown;
     }
     }
-#undef BA_CASE
+#undef BA_ELEMENT_CASE
+#undef BA_BLOCK_CASE
 }
 
 BA_INLINE bool ba_takes_scale(int32_t id) { return ba_format_of(id).largest_code != 0; }
@@ -89,9 +83,10 @@ BA_INLINE int64_t ba_block_offset(int32_t id, int64_t stride, int e) {
 
 /* Channel e of a row, before any scale. */
 BA_INLINE float ba_load_channel(int32_t id, const char *row, int64_t stride, int e) {
-#define BA_CASE(name, its_id, type, channels, ...) \
-    case its_id:                                   \
-        return ba_load_##name(row + ba_block_offset(its_id, stride, e), stride, e % (channels));
+#define BA_CASE(name, its_id, ...)                                              \
+    case its_id:                                                                \
+        return ba_load_##name(row + ba_block_offset(its_id, stride, e), stride, \
+                              e % ba_format_of(its_id).channels);
     switch (id) {
         BA_KV_FORMATS(BA_CASE)
     default: return NAN;
@@ -101,9 +96,10 @@ BA_INLINE float ba_load_channel(int32_t id, const char *row, int64_t stride, int
 
 /* Encodes a row, which has already been divided by any scale. */
 BA_INLINE void ba_store_channels(int32_t id, char *row, int64_t stride, int count, const float *x) {
-#define BA_CASE(name, its_id, type, channels, ...)                                    \
+#define BA_CASE(name, its_id, ...)                                                    \
     case its_id:                                                                      \
-        for (int e = 0; e + (channels) <= count; e += (channels))                     \
+        for (int e = 0; e + ba_format_of(its_id).channels <= count;                   \
+             e += ba_format_of(its_id).channels)                                      \
             ba_store_##name(row + ba_block_offset(its_id, stride, e), stride, x + e); \
         break;
     switch (id) {

@@ -3,6 +3,8 @@
 #include "api/checks/number.h"
 #include "core/kv_format.h"
 
+#define LISTED(name, ...) " " #name
+
 static const char *format_name(int32_t id) {
 #define NAME(name, its_id, ...) [its_id] = #name,
     static const char *const names[] = {BA_KV_FORMATS(NAME)};
@@ -20,13 +22,15 @@ static ba_role role_of_tensor(const ba_stored *s, const ba_role *role) {
 static bandattn_status check_format(const ba_stored *s, bandattn_error *error) {
     const int32_t dtype = s->tensor->dtype;
     if (!s->format)
-        return BA_FAIL(BANDATTN_BAD_TYPE,
-                       "%s has type u8 but %s is not given: it must say whether the bytes are "
-                       "blocks of q8_0 or q4_0",
-                       s->name, s->format_name);
+        return BA_FAIL(
+            BANDATTN_BAD_TYPE,
+            "%s has type u8 but %s is not given: it must say which format the blocks have, "
+            "out of" BA_BLOCK_FORMATS(LISTED),
+            s->name, s->format_name);
     if (!ba_has_blocks(s->format))
-        return BA_BAD_VALUE("%s is %d: it must be BANDATTN_Q8_0, BANDATTN_Q4_0 or 0",
-                            s->format_name, s->format);
+        return BA_BAD_VALUE(
+            "%s is %d: it must be 0, or the constant for one of" BA_BLOCK_FORMATS(LISTED),
+            s->format_name, s->format);
     if (dtype != ba_format_of(s->format).tensor_type)
         return BA_FAIL(BANDATTN_BAD_TYPE, "%s is %s but %s has type %s: its blocks must be u8",
                        s->format_name, format_name(s->format), s->name, ba_dtype_name(dtype));

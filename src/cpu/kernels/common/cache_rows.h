@@ -5,7 +5,7 @@
 #ifndef BA_CPU_CACHE_ROWS_H
 #define BA_CPU_CACHE_ROWS_H
 
-#include "cpu/kernels/common/rows.h"
+#include "cpu/kernels/common/format_loads.h"
 
 /* The format of rows that the next functions can load, or else 0. */
 INLINE int32_t dense_format(const ba_rows *rows) {
@@ -20,45 +20,13 @@ INLINE const char *block_at(const ba_rows *rows, int i, int e, int32_t format) {
     return rows->at[i] + (rows->offset + (ptrdiff_t)((size_t)e / (size_t)f.channels) * f.bytes);
 }
 
-/* VEC channels of a block, from its channel e on. */
-INLINE vec load_from_block(const char *block, size_t e, int32_t format) {
-    uint16_t half;
-    memcpy(&half, block, sizeof half);
-    const vec scale = vec_splat_f16(half);
-    const char *codes = block + BA_BLOCK_SCALE_BYTES;
-    switch (format) {
-    case BANDATTN_Q8_0: return vec_mul(vec_of_i8(vec_load_codes(codes + e)), scale);
-    case BANDATTN_Q4_0: return vec_of_nibbles(vec_load_codes(codes + e % 16), e >= 16, scale);
-    default: return vec_splat(NAN);
-    }
-}
-
-INLINE float code_unit(int32_t format) { return format == BANDATTN_F8_E4M3 ? 0x1p8f : 1; }
-
-INLINE vec vec_of_codes(vec_codes codes, int32_t format) {
-    switch (format) {
-    case BANDATTN_I8: return vec_of_i8(codes);
-    case BANDATTN_F8_E4M3: return vec_of_e4m3(codes);
-    case BANDATTN_F8_E5M2: return vec_of_e5m2(codes);
-    default: return vec_splat(NAN);
-    }
-}
-
-INLINE vec load_codes(const char *at, int n, int32_t format) {
-#ifdef VEC_LOADS_PARTS
-    if (n < VEC) return vec_of_codes(vec_load_some_codes(at, n), format);
-#endif
-    (void)n;
-    return vec_of_codes(vec_load_codes(at), format);
-}
-
 INLINE vec times_scale(vec codes, vec scale, int32_t format) {
     return vec_mul(code_unit(format) == 1 ? codes : vec_mul(codes, vec_splat(code_unit(format))),
                    scale);
 }
 
 INLINE vec load_scaled(const ba_rows *rows, int i, int e, int n, int32_t format) {
-    const vec codes = load_codes(block_at(rows, i, e, format), n, format);
+    const vec codes = vec_load_block(block_at(rows, i, e, format), 0, n, format);
     if (!rows->scale.at) return codes;
     const float *scales = (const float *)(rows->scale.at[i] + rows->scale.offset);
     return times_scale(codes,
@@ -72,9 +40,8 @@ INLINE vec load_scaled(const ba_rows *rows, int i, int e, int n, int32_t format)
  * In a block format e is a multiple of VEC. n is under VEC only with VEC_LOADS_PARTS. */
 INLINE vec load_dense(const ba_rows *rows, int i, int e, int n, int32_t format) {
     if (ba_takes_scale(format)) return load_scaled(rows, i, e, n, format);
-    const char *block = block_at(rows, i, e, format);
-    if (ba_has_blocks(format)) return load_from_block(block, (size_t)e % BA_BLOCK_CHANNELS, format);
-    return load_elements(block, ba_dtype_size(format), format, n);
+    const size_t in_block = (size_t)e % (size_t)ba_format_of(format).channels;
+    return vec_load_block(block_at(rows, i, e, format), in_block, n, format);
 }
 
 /* Two whole vectors. In a block format they start at a multiple of their size, and share the work
@@ -83,8 +50,8 @@ INLINE void load_dense_pair(const ba_rows *rows, int i, int e, int32_t format, v
     const size_t in_block = (size_t)e & (BA_BLOCK_CHANNELS - 2 * VEC);
     UNROLL
     for (int half = 0; half < 2; half++)
-        x[half] = ba_has_blocks(format) ? load_from_block(block_at(rows, i, e, format),
-                                                          in_block | (size_t)half * VEC, format)
+        x[half] = ba_has_blocks(format) ? vec_load_block(block_at(rows, i, e, format),
+                                                         in_block | (size_t)half * VEC, VEC, format)
                                         : load_dense(rows, i, e + half * VEC, VEC, format);
 }
 
@@ -100,11 +67,9 @@ static __attribute__((noinline, unused)) vec with_isa(load_quantized)(const ba_r
             lanes[lane] =
                 ba_load_channel(rows->dtype, row, rows->stride, e + lane) / code_unit(rows->dtype);
         x = vec_load(lanes);
-    } else if (ba_has_blocks(rows->dtype)) {
-        x = load_from_block(row + ba_row_bytes(rows->dtype, e), (size_t)e % BA_BLOCK_CHANNELS,
-                            rows->dtype);
     } else {
-        x = load_codes(row + e, VEC, rows->dtype);
+        const size_t in_block = ba_has_blocks(rows->dtype) ? (size_t)e % BA_BLOCK_CHANNELS : 0;
+        x = vec_load_block(row + ba_row_bytes(rows->dtype, e), in_block, VEC, rows->dtype);
     }
     if (!rows->scale.at) return x;
     const char *scales = rows->scale.at[i] + (rows->scale.offset + e * rows->scale.stride);

@@ -1,6 +1,8 @@
 /* The decode kernel on FMA units. */
 #define PER_WORD 1
-#define DIRECT_TYPES BA_KV_FORMATS
+/* Each of these costs 19 functions in each instruction set. Any other format is widened into a
+ * panel first, so add one here only where a benchmark shows the gain. */
+#define DIRECT_TYPES(X) BA_ELEMENT_FORMATS(X) X(q8_0, BANDATTN_Q8_0, ) X(q4_0, BANDATTN_Q4_0, )
 #include "cpu/kernels/decode/decode_template.h"
 
 INLINE vec multiply_add(vec a, vec b, vec c) { return vec_fma(a, b, c); }
@@ -14,7 +16,13 @@ INLINE void pack_words(const ba_rows *rows, int keys, int e, int n, float *panel
     with_isa(pack_cache_rows)(rows, 0, keys, e, n, panel, stride);
 }
 
-INLINE int32_t direct_type(const ba_rows *rows) { return dense_format(rows); }
+INLINE int32_t direct_type(const ba_rows *rows) {
+    switch (rows->dtype) {
+        DIRECT_TYPES(BA_CASE_OF)
+        return dense_format(rows);
+    default: return 0;
+    }
+}
 
 INLINE vec load_key(const ba_rows *k, int key, int e, int n, int32_t type) {
     return load_dense(k, key, e, n, type);

@@ -36,8 +36,8 @@ INLINE void add_dots(vec *acc, const float *q, ptrdiff_t q_stride, const ba_rows
     for (int j = 0; j < DOT_KEYS; j++) {
         UNROLL
         for (ptrdiff_t i = 0; i < dot_channels(type) / VEC_CHANNELS; i++) {
-            const vec x = ba_has_blocks(type) ? load_from_block(block_at(k, key + j, d, type),
-                                                                (size_t)i * VEC, type)
+            const vec x = ba_has_blocks(type) ? vec_load_block(block_at(k, key + j, d, type),
+                                                               (size_t)i * VEC, VEC, type)
                                               : load_key(k, key + j, d, n, type);
             UNROLL
             for (ptrdiff_t r = 0; r < rows; r++)
