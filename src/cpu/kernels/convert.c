@@ -18,4 +18,5 @@ static void with_isa(dequantize)(const ba_rows *cache, int n, float *to) {
     with_isa(pack_cache_rows)(cache, 0, 1, 0, n, to, 0);
 }
 
-const ba_converter with_isa(ba_convert) = {with_isa(widen), with_isa(narrow), with_isa(dequantize)};
+const ba_converter table_for_isa(ba_convert) = {with_isa(widen), with_isa(narrow),
+                                                with_isa(dequantize)};

@@ -163,11 +163,14 @@ typedef struct ba_converter {
     void (*dequantize)(const ba_rows *cache, int n, float *to); /* its row 0 */
 } ba_converter;
 
-/* Kernel sources are compiled once for each instruction set, which BA_ISA names. Every function
- * that is not inlined carries that name, so a profile shows gemm_nn_avx2 or pv_product_avx512. */
-#define BA_PASTE_(a, b) a##_##b
+/* Kernel sources are compiled once for each instruction set, which BA_ISA names. A function that is
+ * not inlined is called NAME__VARIANT: search for NAME, and read in VARIANT what it was compiled
+ * for. So a profile shows gemm_nn__avx2 or pv_pass__f16_rows4_avx512. */
+#define BA_PASTE_(a, b) a##b
 #define BA_PASTE(a, b) BA_PASTE_(a, b)
-#define with_isa(name) BA_PASTE(name, BA_ISA)
+#define with_isa(name) BA_PASTE(name##__, BA_ISA)
+#define with_variant(name, variant) BA_PASTE(name##__##variant##_, BA_ISA)
+#define table_for_isa(name) BA_PASTE(name##_, BA_ISA)
 
 extern const ba_kernel ba_prefill_portable, ba_decode_portable;
 extern const ba_kernel ba_prefill_avx2, ba_decode_avx2;

@@ -42,4 +42,4 @@ INLINE void gemm_left_transposed(float *c, const float *left, ptrdiff_t stride, 
                       depth.end - depth.begin, width, ahead);
 }
 
-const ba_backward_kernel with_isa(ba_backward) = {BACKWARD_KERNEL};
+const ba_backward_kernel table_for_isa(ba_backward) = {BACKWARD_KERNEL};

@@ -42,4 +42,4 @@ INLINE void pack_weights(float *weights, index_range keys) {
     (void)keys;
 }
 
-const ba_kernel with_isa(ba_decode) = {DECODE_KERNEL};
+const ba_kernel table_for_isa(ba_decode) = {DECODE_KERNEL};

@@ -59,8 +59,8 @@ enum {
     UP_TO_6_ROWS(X, __VA_ARGS__) \
     X(7, __VA_ARGS__)            \
     X(8, __VA_ARGS__) X(9, __VA_ARGS__) X(10, __VA_ARGS__) X(11, __VA_ARGS__) X(12, __VA_ARGS__)
-#define MICRO_KERNEL(rows, name) with_isa(name##_rows##rows)
-#define TABLE_ENTRY(rows, name) [rows] = MICRO_KERNEL(rows, name),
+#define MICRO_KERNEL(rows, name, type_name) with_variant(name, type_name##_rows##rows)
+#define TABLE_ENTRY(rows, ...) [rows] = MICRO_KERNEL(rows, __VA_ARGS__),
 
 /* Calls function(..., type, scaled) with a constant for whether the rows come with scales, so that
  * their loads have no branch on it. */

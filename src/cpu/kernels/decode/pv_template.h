@@ -70,12 +70,12 @@ INLINE void pv_pass(const value_pass *p, stream *given, const int rows, const in
     *given = ahead;
 }
 
-#define DEFINE_PV_PASS(rows, name, type)                                       \
-    static void MICRO_KERNEL(rows, name)(const value_pass *p, stream *ahead) { \
-        WITH_SCALING(&p->v, type, pv_pass, p, ahead, rows);                    \
+#define DEFINE_PV_PASS(rows, name, type)                                                \
+    static void MICRO_KERNEL(rows, pv_pass, name)(const value_pass *p, stream *ahead) { \
+        WITH_SCALING(&p->v, type, pv_pass, p, ahead, rows);                             \
     }
-#define DEFINE_PV_PASSES(name, type, ...) UP_TO_12_ROWS(DEFINE_PV_PASS, pv_##name, type)
-#define LIST_PV_PASSES(name, type, ...) [type] = {UP_TO_12_ROWS(TABLE_ENTRY, pv_##name)},
+#define DEFINE_PV_PASSES(name, type, ...) UP_TO_12_ROWS(DEFINE_PV_PASS, name, type)
+#define LIST_PV_PASSES(name, type, ...) [type] = {UP_TO_12_ROWS(TABLE_ENTRY, pv_pass, name)},
 DIRECT_TYPES(DEFINE_PV_PASSES)
 
 INLINE void pv_passes(value_pass p, passes pass, stream *ahead, int32_t type) {

@@ -87,12 +87,12 @@ INLINE void qk_dot_pass(const dot_pass *given, stream *given_stream, const int r
     *given_stream = ahead;
 }
 
-#define DEFINE_DOT_PASS(rows, name, type)                                    \
-    static void MICRO_KERNEL(rows, name)(const dot_pass *p, stream *ahead) { \
-        WITH_SCALING(&p->k, type, qk_dot_pass, p, ahead, rows);              \
+#define DEFINE_DOT_PASS(rows, name, type)                                                 \
+    static void MICRO_KERNEL(rows, qk_dot_pass, name)(const dot_pass *p, stream *ahead) { \
+        WITH_SCALING(&p->k, type, qk_dot_pass, p, ahead, rows);                           \
     }
-#define DEFINE_DOT_PASSES(name, type, ...) UP_TO_6_ROWS(DEFINE_DOT_PASS, qk_dots_##name, type)
-#define LIST_DOT_PASSES(name, type, ...) [type] = {UP_TO_6_ROWS(TABLE_ENTRY, qk_dots_##name)},
+#define DEFINE_DOT_PASSES(name, type, ...) UP_TO_6_ROWS(DEFINE_DOT_PASS, name, type)
+#define LIST_DOT_PASSES(name, type, ...) [type] = {UP_TO_6_ROWS(TABLE_ENTRY, qk_dot_pass, name)},
 DIRECT_TYPES(DEFINE_DOT_PASSES)
 
 INLINE void dot_passes(dot_pass p, passes pass, stream *ahead, int32_t type) {

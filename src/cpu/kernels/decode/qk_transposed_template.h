@@ -54,15 +54,15 @@ INLINE void qk_micro_kernel(const key_pass *p, stream *given, const int rows) {
     }
 }
 
-#define DEFINE_KEY_PASS(rows, name)                                          \
-    static void MICRO_KERNEL(rows, name)(const key_pass *p, stream *ahead) { \
-        qk_micro_kernel(p, ahead, rows);                                     \
+#define DEFINE_KEY_PASS(rows, name)                                                           \
+    static void MICRO_KERNEL(rows, qk_micro_kernel, name)(const key_pass *p, stream *ahead) { \
+        qk_micro_kernel(p, ahead, rows);                                                      \
     }
-UP_TO_12_ROWS(DEFINE_KEY_PASS, qk_panel)
+UP_TO_12_ROWS(DEFINE_KEY_PASS, panel)
 
 INLINE void key_passes(key_pass p, passes pass, stream *ahead) {
     static void (*const table[])(const key_pass *,
-                                 stream *) = {UP_TO_12_ROWS(TABLE_ENTRY, qk_panel)};
+                                 stream *) = {UP_TO_12_ROWS(TABLE_ENTRY, qk_micro_kernel, panel)};
     for (int left = p.head_rows; left > 0; left -= pass.rows) {
         table[min_int(left, pass.rows)](&p, ahead);
         p.queries += pass.rows;
@@ -108,12 +108,12 @@ INLINE void transpose_keys(const ba_rows *given, index_range slab, float *panel,
     *given_stream = ahead;
 }
 
-#define DEFINE_TRANSPOSE(name, type, ...)                                                    \
-    static void with_isa(transpose_##name)(const ba_rows *k, index_range slab, float *panel, \
-                                           stream *ahead) {                                  \
-        WITH_SCALING(k, type, transpose_keys, k, slab, panel, ahead);                        \
+#define DEFINE_TRANSPOSE(name, type, ...)                                              \
+    static void with_variant(transpose_keys, name)(const ba_rows *k, index_range slab, \
+                                                   float *panel, stream *ahead) {      \
+        WITH_SCALING(k, type, transpose_keys, k, slab, panel, ahead);                  \
     }
-#define LIST_TRANSPOSE(name, type, ...) [type] = with_isa(transpose_##name),
+#define LIST_TRANSPOSE(name, type, ...) [type] = with_variant(transpose_keys, name),
 DEFINE_TRANSPOSE(any, 0, )
 DIRECT_TYPES(DEFINE_TRANSPOSE)
 

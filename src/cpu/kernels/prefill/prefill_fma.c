@@ -107,7 +107,7 @@ static void with_isa(pack_queries)(const ba_tile *tile, const ba_rows *q, void *
     }
 }
 
-const ba_kernel with_isa(ba_prefill) = {
+const ba_kernel table_for_isa(ba_prefill) = {
     .block_keys = BLOCK_KEYS,
     .row_multiple = VEC,
     .strip_rows = STRIP_ROWS,
