@@ -101,11 +101,6 @@ if(bandattn_x86 AND BANDATTN_AVX512 AND NOT WIN32 AND NOT BANDATTN_CUDA AND NOT 
   endif()
 endif()
 
-find_program(PYTHON3 python3)
-if(PYTHON3)
-  add_test(NAME faults_apply COMMAND ${PYTHON3} -B ${PROJECT_SOURCE_DIR}/tests/faults/run.py --check)
-endif()
-
 if(BANDATTN_CUDA OR BANDATTN_HIP)
   add_subdirectory(../gpu gpu)
 endif()

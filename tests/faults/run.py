@@ -2,7 +2,9 @@
 
     run.py            all faults; it needs an x86 CPU with AVX2
     run.py NAME ...   some of them
-    run.py --check    only checks that each fault still applies to the source
+    run.py --check    only lists the faults that no longer apply to the source
+
+CI runs none of this, so a refactoring may leave a fault stale. That one is then named at the end.
 
 The copy is in build/faults, and the checkout is never written. ccache makes it much faster.
 """
@@ -10,6 +12,7 @@ The copy is in build/faults, and the checkout is never written. ccache makes it 
 import argparse
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -36,6 +39,9 @@ FIRST = [
     "cost",
     "every_key",
     "gradient_order",
+    "isolation",
+    "missing_keys",
+    "balance",
     "masks",
     "key_blocks",
     "quantized_cache",
@@ -49,9 +55,14 @@ FIRST = [
 ]
 
 
-def stale_faults() -> list[str]:
-    counts = [(f, (ROOT / "src" / f.file).read_text().count(f.old)) for f in FAULTS]
-    return [f"{f.name}: src/{f.file} has {f.old!r} {n} times" for f, n in counts if n != 1]
+def planted(fault: Fault) -> tuple[Path, str] | None:
+    """The fault's file under the root, and its text with the fault. None if the fault is stale."""
+    old = re.compile(r"\s+".join(map(re.escape, fault.old.split())))
+    texts = {path: path.read_text() for path in (ROOT / "src").rglob(fault.file)}
+    places = [path for path, text in texts.items() for _ in old.finditer(text)]
+    if len(places) != 1:
+        return None
+    return places[0].relative_to(ROOT), old.sub(lambda _: fault.new, texts[places[0]])
 
 
 def update_copy() -> None:
@@ -124,11 +135,12 @@ def first_failure(build: Build, name: str, command: list[str]) -> str | None:
 
 def catch(fault: Fault, programs: dict[str, list[str]]) -> tuple[str, str] | None:
     """Returns the first program that fails with the fault, and its failure."""
-    path = COPY / "src" / fault.file
+    place, faulty = planted(fault)
+    path = COPY / place
     compile_objects(fault.build)
     sound, sound_code = path.read_text(), machine_code(fault.build)
     try:
-        path.write_text(sound.replace(fault.old, fault.new))
+        path.write_text(faulty)
         compile_objects(fault.build)
         if machine_code(fault.build) == sound_code:
             sys.exit(f"{fault.name} changes no code in {fault.build.objects}")
@@ -143,19 +155,20 @@ def catch(fault: Fault, programs: dict[str, list[str]]) -> tuple[str, str] | Non
         compile_objects(fault.build)
 
 
-def main() -> int:
+def main() -> int | str:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--check", action="store_true")
     args = parser.parse_args()
     if unknown := set(args.names) - {fault.name for fault in FAULTS}:
         sys.exit(f"no such fault: {', '.join(sorted(unknown))}")
-    if stale := stale_faults():
-        sys.exit("\n".join([*stale, "Update tests/faults/faults.py: each must occur once."]))
-    if args.check:
-        return 0
-
     faults = [fault for fault in FAULTS if not args.names or fault.name in args.names]
+    stale = [fault.name for fault in faults if not planted(fault)]
+    faults = [fault for fault in faults if fault.name not in stale]
+    stale_report = f"stale, so update them in faults.py: {', '.join(stale)}" if stale else 0
+    if args.check:
+        return stale_report
+
     if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
         print("skipped: the faults for Arm, which need its cross compiler and qemu-user")
         faults = [fault for fault in faults if fault.build.preset != "aarch64"]
@@ -174,7 +187,7 @@ def main() -> int:
         verdict = ": ".join(caught) if caught else "ESCAPED"
         print(f"{fault.name:40} {time.monotonic() - start:4.0f} s  {verdict}", flush=True)
     print(f"{len(faults) - escaped} of {len(faults)} faults were caught")
-    return 1 if escaped else 0
+    return stale_report or int(escaped > 0)
 
 
 if __name__ == "__main__":
