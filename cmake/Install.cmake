@@ -28,6 +28,7 @@ write_basic_package_version_file(bandattn-config-version.cmake COMPATIBILITY Any
 install(FILES ${PROJECT_BINARY_DIR}/bandattn-config.cmake
               ${PROJECT_BINARY_DIR}/bandattn-config-version.cmake DESTINATION ${package_dir})
 
+set(pc_to_lib ..)
 file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 configure_file(cmake/bandattn.pc.in bandattn.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/bandattn.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

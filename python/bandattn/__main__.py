@@ -17,6 +17,8 @@ _GGML_PLUG_IN = Path(_core.__file__).with_name("libbandattn_ggml.so")
 _FILES = {
     "header": "bandattn.h",
     "library": "*bandattn.[sd][oyl]*",  # .so, .dylib or .dll
+    "cmake": "cmake",
+    "pkg-config": "bandattn.pc",
     "ggml": _GGML_PLUG_IN.name,
     "onnxruntime": "libbandattn_onnxruntime.*",
 }

@@ -1,5 +1,6 @@
 """The installed C package and the wheel, as someone outside the project meets them."""
 
+import os
 import re
 import sys
 from pathlib import Path
@@ -74,6 +75,10 @@ def test_the_ggml_plug_in_brings_nothing_into_its_host(prefix):
     assert set(needed) <= {"c", "dl", "m", "pthread"}
 
 
+def resolved_library(program):
+    return str(Path(re.search(r"libbandattn\S* => (\S+)", run("ldd", program))[1]).resolve())
+
+
 def check_in_a_new_environment(folder, requirement):
     run(sys.executable, "-m", "venv", folder)
     run(folder / "bin/pip", "install", requirement)
@@ -84,6 +89,18 @@ def check_in_a_new_environment(folder, requirement):
     header, library = Path(facts["header"]), Path(facts["library"])
     run("cc", f"-I{header.parent}", CONSUMER / "main.c", library, "-o", folder / "main")
     assert run(folder / "main", LD_LIBRARY_PATH=library.parent) == "3.5"
+    activated = f"{folder / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    for name, options, path in [
+        ("activated", [], activated),
+        ("named", [f"-Dbandattn_DIR={facts['cmake']}"], os.environ["PATH"]),
+    ]:
+        run("cmake", "-S", CONSUMER, "-B", folder / name, *options, PATH=path)
+        run("cmake", "--build", folder / name)
+        assert str(library.parent.resolve()) in resolved_library(folder / name / "shared")
+        assert run(folder / name / "shared") == "3.5"
+    flags = run("pkg-config", "--cflags", "--libs", facts["pkg-config"]).split()
+    run("cc", CONSUMER / "main.c", "-o", folder / "main", *flags)
+    assert run(folder / "main") == "3.5"
     assert "libbandattn_ggml.so" in run(folder / "bin/bandattn", "run", "cat", "/proc/self/maps")
 
 
