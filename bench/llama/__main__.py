@@ -8,9 +8,11 @@ import bandattn
 
 from . import answers, perplexity, speed
 from .programs import MODEL_NAME, convert_model
+from .shapes import SHAPES
 
 PARTS = {
     "speed": speed.check,
+    "shapes": speed.check_shapes,
     "perplexity": perplexity.check,
     "server": answers.check_server,
     "python": answers.check_python,
@@ -34,6 +36,8 @@ def _parser() -> argparse.ArgumentParser:
         help="the KV cache's type",
     )
     add("--depths", nargs="+", type=int, default=[0, 3072, 4096], help="tokens in the cache")
+    add("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="for the shapes part")
+    add("--shape-depths", nargs="+", type=int, default=[4096], help="its tokens in the cache")
     add("--rounds", type=int, default=3, help="at each depth, and three times as many at 0")
     add("--prompt", type=int, default=512, help="tokens in a timed prompt")
     add("--generate", type=int, default=64, help="tokens in a timed generation")
@@ -43,10 +47,12 @@ def _parser() -> argparse.ArgumentParser:
 
 def main() -> int:
     args = _parser().parse_args()
-    convert_model()
+    if args.parts != ["shapes"]:
+        convert_model()
     print(
-        f"{MODEL_NAME} with q8_0 weights and its KV cache in {args.cache}, on {args.threads} "
-        f"threads with the {bandattn.info().isa} kernels. Speeds are in tokens a second."
+        f"The KV cache is {args.cache}, on {args.threads} threads with the {bandattn.info().isa} "
+        f"kernels. Speeds are in tokens a second. Outside the shapes part, the model is "
+        f"{MODEL_NAME} with q8_0 weights."
     )
     misses: list[str] = []
     for part in args.parts:

@@ -26,8 +26,8 @@ def convert_model() -> None:
     partial.rename(MODEL)
 
 
-def command(program: str, threads: int, *options: object) -> Command:
-    return [BIN / program, "-m", MODEL, "-t", str(threads), *map(str, options)]
+def command(program: str, threads: int, *options: object, model: Path = MODEL) -> Command:
+    return [BIN / program, "-m", model, "-t", str(threads), *map(str, options)]
 
 
 def launch(words: Command, ours: bool) -> Command:

@@ -8,10 +8,12 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from statistics import median
 
 from ..timing import Measure, alternate
-from .programs import Command, check_log, command, launch
+from .programs import MODEL, Command, check_log, command, launch
+from .shapes import SHAPES, write_model
 
 SIDES = {"-fa on": ("on", False), "-fa off": ("off", False), "bandattn": ("on", True)}
 QUANTISED = ("q8_0", "q4_0")
@@ -69,7 +71,9 @@ def _sides(args: Namespace) -> dict[str, tuple[str, bool]]:
     }
 
 
-def _rates(args: Namespace, depth: int) -> Iterator[tuple[str, dict[str, list[float]]]]:
+def _rates(
+    args: Namespace, depth: int, model: Path = MODEL, *extra: object
+) -> Iterator[tuple[str, dict[str, list[float]]]]:
     """Each side's tokens a second in each round: of the prompt, and then of generation."""
     rounds = args.rounds if depth else 3 * args.rounds  # a small margin needs more of them
     options = ["-r", 1, "-o", "jsonl", "-d", depth, "-ctk", args.cache, "-ctv", args.cache]
@@ -78,7 +82,12 @@ def _rates(args: Namespace, depth: int) -> Iterator[tuple[str, dict[str, list[fl
     with ExitStack() as stack:
         measures = {
             name: stack.enter_context(
-                _stepped(command("llama-bench", args.threads, "-fa", flash, *options), ours)
+                _stepped(
+                    command(
+                        "llama-bench", args.threads, "-fa", flash, *options, *extra, model=model
+                    ),
+                    ours,
+                )
             )
             for name, (flash, ours) in _sides(args).items()
         }
@@ -113,3 +122,20 @@ def check(args: Namespace) -> Iterator[str]:
             for peer, speedup in speedups.items():
                 if speedup < _target(args, depth, test, peer):
                     yield f"{test} at depth {depth} is {speedup:.2f}x stock with {peer}"
+
+
+def check_shapes(args: Namespace) -> Iterator[str]:
+    """The same on larger models' layers, against the faster of the two stock settings."""
+    sides = list(_sides(args))
+    print(f"| Layers of | Depth | Test | {' | '.join(sides)} | Against the best stock |")
+    print("|---|--:|---|" + "--:|" * (len(sides) + 1))
+    for name in args.shapes:
+        for depth in args.shape_depths:
+            # Without -embd, a prompt would skip the last layer's feed-forward network.
+            for test, rates in _rates(args, depth, write_model(name), "-embd", 1):
+                speedup = min(_speedup(rates, peer) for peer in sides[:-1])
+                cells = " | ".join(f"{median(rates[side]):.1f}" for side in sides)
+                title = SHAPES[name].title
+                print(f"| {title} | {depth:,} | {test} | {cells} | {speedup:.2f}x |", flush=True)
+                if speedup < (1 if depth >= DEEP else 1 - NOISE):
+                    yield f"{title}: {test} at depth {depth} is {speedup:.2f}x the best stock"
