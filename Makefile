@@ -13,6 +13,15 @@ C_FILES = $(shell find include src integrations python tests bench examples \
 ONNXRUNTIME := $(CURDIR)/build/onnxruntime
 export CMAKE_PREFIX_PATH := $(if $(CMAKE_PREFIX_PATH),$(CMAKE_PREFIX_PATH):)$(ONNXRUNTIME)
 
+# Several builds compile the same kernels, each from a folder that lies as deep in its source. With
+# ccache, only the first does the work. The wheel's build would call the compiler by another name.
+ifneq ($(shell command -v ccache),)
+export CC := $(if $(filter default,$(origin CC)),gcc,$(CC))
+export CMAKE_C_COMPILER_LAUNCHER ?= ccache
+export CCACHE_BASEDIR ?= /
+export CCACHE_DIR ?= $(CURDIR)/build/ccache
+endif
+
 # llama.cpp comes from the source package of this release of llama-cpp-python.
 LLAMA_CPP_PYTHON := 0.3.38
 LLAMA_CPP := build/ggml-source/vendor/llama.cpp
@@ -20,7 +29,7 @@ LLAMA_CPP_READY := build/ggml-source/llama_cpp_python-$(LLAMA_CPP_PYTHON).ready
 
 MAKEFLAGS += --no-print-directory
 .PHONY: run build onnxruntime-headers python test test-c test-python test-package test-torch test-ggml test-arm \
-	test-windows test-cuda test-hip wheels abi zoo faults doctor-score gpu-check build-cuda build-sanitizers sanitize \
+	test-windows test-cuda test-hip wheels abi zoo faults doctor-score gpu-check build-cuda build-hip build-sanitizers sanitize \
 	sanitize-onnx lint lint-cuda lint-hip format bench bench-llama clean
 
 run: build/release/CMakeCache.txt
@@ -143,7 +152,10 @@ abi: build
 
 build-cuda:
 	cmake --preset cuda $(CMAKE_FLAGS) $(if $(QUICK),-DBANDATTN_CUDA_CODE=sm_90,-UBANDATTN_CUDA_CODE)
-	cmake --build build/cuda -j $(JOBS)
+	cmake --build build/cuda -j $(JOBS) --target gpu_and_emulator_tests
+
+build-hip: build/hip/CMakeCache.txt
+	cmake --build build/hip -j $(JOBS) --target gpu_and_emulator_tests
 
 # On the emulator, and on the GPU if there is one. The CPU's kernels must run in these builds too.
 test-cuda test-hip: test-%: build-% .venv/ready

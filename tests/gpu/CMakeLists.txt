@@ -67,3 +67,8 @@ set_tests_properties(${on_gpu} PROPERTIES ENVIRONMENT "CUDA_LAUNCH_BLOCKING=1;HI
 set_tests_properties(cases_gpu forms_gpu gradient_cases_gpu PROPERTIES RESOURCE_LOCK gigabytes)
 list(TRANSFORM on_gpu PREPEND test_)
 add_custom_target(gpu_tests DEPENDS ${on_gpu})
+
+# All of this folder, and one test that the CPU's kernels run in such a build.
+get_directory_property(targets BUILDSYSTEM_TARGETS)
+add_custom_target(gpu_and_emulator_tests)
+add_dependencies(gpu_and_emulator_tests ${targets} test_cases)
