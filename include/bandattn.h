@@ -369,7 +369,7 @@ typedef struct bandattn_args {
     bandattn_tensor block_table;  /* optional: (B, pages of a sequence) index */
     int32_t ring;                 /* nonzero: the cache is a ring */
     /* Nonzero: a token's row has the same bits in one prefill, in any chunking of it, and in
-     * decode. It costs some time only in calls in which Sq * H / Hk is under 16. */
+     * decode. It costs time in calls in which Sq * H / Hk is under 16, and in long AMX prefill. */
     int32_t invariant;
     /* 0 to 1: the probability that a weight is dropped after the softmax. The others are scaled by
      * 1 / (1 - dropout). The dropout mask depends on the seed, the sequence's index, the query

@@ -83,7 +83,7 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@each_of(PAGES)
+@each_of([*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"])
 def test_links_resolve(page):
     def resolves(link):
         path, _, anchor = link.partition("#")
@@ -94,8 +94,8 @@ def test_links_resolve(page):
     assert [link for link in links if not resolves(link)] == []
 
 
-# The first needs a GPU for its example, and the second opens with its summary.
-@each_of([page for page in PAGES if page.name not in ("gpu.md", "performance.md")])
+# The first needs a GPU for its example, and the others are figures.
+@each_of([page for page in PAGES if page.name not in ("gpu.md", "peers.md", "performance.md")])
 def test_an_example_comes_before_the_first_table(page):
     lines = prose(page).splitlines()
     table = next((n for n, line in enumerate(lines, 1) if line.startswith("|")), len(lines) + 1)

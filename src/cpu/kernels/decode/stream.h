@@ -2,7 +2,10 @@
  *
  * A step reads its keys and then its values, and the next step does the same. The prefetch runs
  * through those rows in that order, a fixed distance ahead of the arithmetic. So it asks for memory
- * in the order of the addresses, and at an even rate, although the arithmetic goes head by head. */
+ * in the order of the addresses, and at an even rate, although the arithmetic goes head by head.
+ *
+ * It only costs time where the keys are in the CPU's cache. But a model's other layers push them
+ * out between calls, and keys in memory take two to three times as long without it. */
 #ifndef BA_CPU_STREAM_H
 #define BA_CPU_STREAM_H
 

@@ -6,7 +6,10 @@
  * works on its neighbours:
  *
  *     matrix unit   K Q^T of pass 1 |          | V^T P^T of pass 0 | K Q^T of pass 2 |
- *     vector unit   ... exp of 0    | max of 1 | exp of pass 1 ...................   | max of 2 */
+ *     vector unit   ... exp of 0    | max of 1 | exp of pass 1 ...................   | max of 2
+ *
+ * The softmax is the limit, and two passes' scores (64 KiB) overflow L1. Blocks of 128 keys, larger
+ * tiles and huge pages gain nothing on Emerald Rapids. */
 #define STRIP_VECS 1
 #define PREFETCH_LOCALITY 2 /* to L2, since the scores fill L1 */
 #include "cpu/kernels/prefill/amx_output.h"
