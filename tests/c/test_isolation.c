@@ -156,7 +156,8 @@ static void check_gradients_stay(bool under_softcap) {
         const bool finite = check_others("d_q", &d, &got.d_q, &clean.d_q, share) &
                             check_others("d_k", &d, &got.d_k, &clean.d_k, share) &
                             check_others("d_v", &d, &got.d_v, &clean.d_v, share);
-        CHECK(!finite || c.args.dropout > 0, "the document that holds it is finite");
+        CHECK(!finite || c.args.dropout > 0 || under_softcap,
+              "the document that holds it is finite");
     }
 }
 

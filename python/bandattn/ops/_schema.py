@@ -63,7 +63,7 @@ def _operand(name: str, value: Any) -> object:
     if kind == "SymInt":
         return _integer(name, value)
     if kind == "float":
-        if not hasattr(value, "__float__"):
+        if not (isinstance(value, float) or hasattr(value, "__float__")):  # 2.11 traces the first
             raise TypeError(f"{name} is {value!r}: it must be a number")
         return float(value)
     return _COMPUTE_TYPES[checked] if name == "compute" else checked if kind == "bool" else value
