@@ -12,7 +12,7 @@ import bandattn
 import planted
 from bandattn.__main__ import main
 from bandattn.doctor import Case, assert_right, check, onnx
-from bandattn.doctor._sweep import sweep
+from bandattn.doctor._cases.sweep import sweep
 from planted import band, flash
 from specimens.broken import BROKEN, PLANTED
 

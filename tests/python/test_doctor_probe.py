@@ -15,9 +15,9 @@ import bandattn
 import planted
 from bandattn.__main__ import main
 from bandattn.doctor import UsageError, probe
-from bandattn.doctor._case import visible_by_definition
-from bandattn.doctor._from_convention import from_convention
-from bandattn.doctor._to_convention import WITH_BANDS, to_convention
+from bandattn.doctor._cases.case import visible_by_definition
+from bandattn.doctor._conventions.from_convention import from_convention
+from bandattn.doctor._conventions.to_convention import WITH_BANDS, to_convention
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "f16"])

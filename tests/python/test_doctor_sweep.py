@@ -7,10 +7,10 @@ import bandattn
 from bandattn.compat import aiter, flash_attn, gpt_oss
 from bandattn.compat.flash_attn import cute, hopper
 from bandattn.doctor import check, onnx
-from bandattn.doctor._examine import examine
-from bandattn.doctor._expected import Expected
-from bandattn.doctor._kernel import make_kernel
-from bandattn.doctor._sweep import sweep
+from bandattn.doctor._cases.expected import Expected
+from bandattn.doctor._cases.sweep import sweep
+from bandattn.doctor._checking.examine import examine
+from bandattn.doctor._conventions.kernel import make_kernel
 from specimens import blind
 from specimens.broken import BROKEN
 from specimens.right import RIGHT

@@ -1,9 +1,9 @@
 """Finds out what an attention kernel really computes. It needs the `doctor` extra."""
 
-from ._case import Case, UsageError
-from ._check import assert_right, check
+from ._cases.case import Case, UsageError
+from ._checking.check import assert_right, check
+from ._checking.findings import Finding, Report
 from ._explain import Explanation, explain
-from ._findings import Finding, Report
 from ._probe import Behaviour, probe
 from ._watch import Watched, WrongAttentionWarning, watch
 

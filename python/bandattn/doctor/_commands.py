@@ -8,13 +8,13 @@ from typing import Any
 from rich.console import Console
 from rich.progress import track
 
-from ._case import Options, UsageError, canonical_options, offset_of, visible_by_definition
-from ._check import check as check_kernel
-from ._drawing import keys_in_words, lines_of, save_picture
+from ._analysis.drawing import keys_in_words, lines_of, save_picture
+from ._cases.case import Options, UsageError, canonical_options, offset_of, visible_by_definition
+from ._cases.sweep import sweep
+from ._checking.check import check as check_kernel
+from ._conventions.from_convention import from_convention
+from ._conventions.to_convention import WITH_BANDS, as_text, to_convention
 from ._explain import explain as explain_file
-from ._from_convention import from_convention
-from ._sweep import sweep
-from ._to_convention import WITH_BANDS, as_text, to_convention
 
 _LARGEST_MASK, _LARGEST_IN_TEXT = 1 << 26, 256
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._case import Options, UsageError, canonical_options
-from ._errors import errors_against_whole, relative_error, tolerance_for
+from ._analysis.errors import errors_against_whole, relative_error, tolerance_for
+from ._analysis.where import patterns_of, shared_pattern, where_in_words
+from ._cases.case import Options, UsageError, canonical_options
+from ._cases.variants import Variant, variants
+from ._conventions.from_convention import call_from_convention
 from ._files import load
-from ._from_convention import call_from_convention
-from ._variants import Variant, variants
-from ._where import patterns_of, shared_pattern, where_in_words
 
 LAYOUTS = ("bshd", "bhsd")
 _USUAL_LAYOUTS = dict.fromkeys(("flash-attn", "aiter", "gpt-oss"), "bshd")

@@ -15,8 +15,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ._case import Options, UsageError
-from ._kernel import first_line
+from ._cases.case import Options, UsageError
+from ._conventions.kernel import first_line
 
 VERSION = 1
 _MAIN = ("q", "k", "v", "out")

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from .._types import DType
-from ._case import Case, Options, UsageError, Visible
-from ._drawing import keys_in_words
-from ._fit import fit
-from ._kernel import dtypes_and_devices, first_line
-from ._to_convention import as_text, to_convention
-from ._weights import Attend, forward_weights, visible_in
+from ._analysis.drawing import keys_in_words
+from ._analysis.fit import fit
+from ._analysis.weights import Attend, forward_weights, visible_in
+from ._cases.case import Case, Options, UsageError, Visible
+from ._conventions.kernel import dtypes_and_devices, first_line
+from ._conventions.to_convention import as_text, to_convention
 
 
 @dataclass(eq=False)

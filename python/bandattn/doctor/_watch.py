@@ -15,10 +15,10 @@ from .. import ops  # noqa: F401
 from .._attention import check
 from .._torch_private import TorchDispatchMode
 from ..ops._schema import NAMES
-from ._case import Options, UsageError, canonical_options
+from ._cases.case import Options, UsageError, canonical_options
+from ._conventions.signature import style_of
 from ._explain import Explanation, explain_tensors, overridden
 from ._files import save
-from ._signature import style_of
 
 # By name, since importing them all takes seconds.
 _FRONT_ENDS = {

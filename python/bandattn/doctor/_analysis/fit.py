@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ._case import Options, Visible, visible_by_definition
+from .._cases.case import Options, Visible, visible_by_definition
 
 
 def fit(visible: Visible) -> Options | None:

@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ._arguments import gets_dense_mask
-from ._case import Visible
-from ._drawing import side_by_side
-from ._errors import finite_rows, row_errors
-from ._inputs import telescoping_values
-from ._trial import Symptom, Trial, first_of
-from ._weights import faint, forward_weights
+from .._analysis.drawing import side_by_side
+from .._analysis.errors import finite_rows, row_errors
+from .._analysis.weights import faint, forward_weights
+from .._cases.case import Visible
+from .._cases.inputs import telescoping_values
+from .._conventions.arguments import gets_dense_mask
+from .trial import Symptom, Trial, first_of
 
 # A missing or repeated key is an error of 1 in the checks with Q = 0.
 _TOLERANCE_WITHOUT_SCORES = 0.25

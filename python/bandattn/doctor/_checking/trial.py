@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._arguments import gets_dense_mask, options_as_given
-from ._case import Case, Visible, visible_in_batch
-from ._drawing import keys_in_words, side_by_side
-from ._errors import finite_rows, tolerance_for
-from ._expected import Expected
-from ._kernel import DTYPES, Kernel
-from ._variants import Variant, variants
-from ._weights import faint, visible_in
-from ._where import Patterns, patterns_of, where_in_words
+from .._analysis.drawing import keys_in_words, side_by_side
+from .._analysis.errors import finite_rows, tolerance_for
+from .._analysis.weights import faint, visible_in
+from .._analysis.where import Patterns, patterns_of, where_in_words
+from .._cases.case import Case, Visible, visible_in_batch
+from .._cases.expected import Expected
+from .._cases.variants import Variant, variants
+from .._conventions.arguments import gets_dense_mask, options_as_given
+from .._conventions.kernel import DTYPES, Kernel
 
 
 @dataclass

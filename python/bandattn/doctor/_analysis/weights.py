@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from ._case import Visible
+from .._cases.case import Visible
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ._case import Visible
+from .._cases.case import Visible
 
 _ROWS, _COLUMNS = 16, 40
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._case import Case
-from ._to_convention import Keywords
+from .._cases.case import Case
+from .to_convention import Keywords
 
 Run = Callable[..., Tensor]
 Adapter = Callable[[Run, Case, Tensor, Tensor, Tensor, Keywords], Tensor]

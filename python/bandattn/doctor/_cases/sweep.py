@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, get_args
 
-from ._case import Case, Form, Options
+from .case import Case, Form, Options
 
 _CAUSAL: Options = {"right": 0}
 _SMALL = [(1, 4), (2, 7), (4, 4), (5, 3), (1, 33), (17, 17), (7, 130), (1, 257)]

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ._case import Case, counted
-from ._errors import tolerance_for
-from ._examine import Outcome
-from ._kernel import DTYPES
-from ._sweep import sweep
+from .._analysis.errors import tolerance_for
+from .._cases.case import Case, counted
+from .._cases.sweep import sweep
+from .._conventions.kernel import DTYPES
+from .examine import Outcome
 
 _NEVER_EXAMINED = (
     "the LSE, dropout, and the gradients of sinks, masks, pages and long decode",

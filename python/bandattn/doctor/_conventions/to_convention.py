@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ._case import Options
+from .._cases.case import Options
 
 Keywords = dict[str, Any]
 

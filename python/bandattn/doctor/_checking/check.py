@@ -5,15 +5,15 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from .._types import DType
-from ._case import Case
-from ._coverage import not_examined, unsupported
-from ._examine import Outcome, examine
-from ._findings import Report
-from ._grouping import findings
-from ._isolation import Isolated
-from ._kernel import make_kernel
-from ._sweep import sweep
+from ..._types import DType
+from .._cases.case import Case
+from .._cases.sweep import sweep
+from .._conventions.kernel import make_kernel
+from .coverage import not_examined, unsupported
+from .examine import Outcome, examine
+from .findings import Report
+from .grouping import findings
+from .isolation import Isolated
 
 Target = str | Callable[..., Any]
 _MAX_CRASHES = 3  # or hangs; each costs a new process, and perhaps a timeout

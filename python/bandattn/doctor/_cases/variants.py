@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import attention
-from ._case import Options, offset_of
+from ... import attention
+from .case import Options, offset_of
 
 _IGNORABLE = {
     "left": "window",

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._case import Visible
-from ._drawing import runs_in_words
+from .._cases.case import Visible
+from .drawing import runs_in_words
 
 _TILES = [2**n for n in range(4, 13)]
 # The more telling patterns come first.

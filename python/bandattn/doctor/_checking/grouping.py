@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from ._case import Case
-from ._coverage import in_common
-from ._examine import Outcome
-from ._findings import Finding
-from ._trial import Symptom
-from ._where import shared_pattern
+from .._analysis.where import shared_pattern
+from .._cases.case import Case
+from .coverage import in_common
+from .examine import Outcome
+from .findings import Finding
+from .trial import Symptom
 
 Failure = tuple[Outcome, Symptom]
 

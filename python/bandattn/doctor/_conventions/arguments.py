@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._case import PER_SEQUENCE, Case, Options
-from ._expected import Expected, distances
-from ._from_convention import keeps_bounds
-from ._signature import forms_of
-from ._to_convention import Keywords, to_convention
+from .._cases.case import PER_SEQUENCE, Case, Options
+from .._cases.expected import Expected, distances
+from .from_convention import keeps_bounds
+from .signature import forms_of
+from .to_convention import Keywords, to_convention
 
 _BESIDE_A_MASK = ("scale", "softcap", "sinks")
 _MASK_NAMES = {"bandattn": "mask", "ggml": "mask", "sdpa": "attn_mask", "onnx": "attn_mask"}

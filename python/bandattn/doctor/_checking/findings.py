@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from textwrap import indent
 
-from ._case import Case, counted
+from .._cases.case import Case, counted
 
 
 @dataclass

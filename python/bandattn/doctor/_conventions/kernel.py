@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._types import DType
-from ._adapters import adapter_for
-from ._arguments import keywords_for, with_tensors
-from ._case import Case, UsageError
-from ._expected import Expected
-from ._layouts import laid_out
-from ._signature import Parameters, forms_of, in_own_spelling, parameters_of, style_of
-from ._to_convention import Keywords
-from ._weights import Attend
+from ..._types import DType
+from .._analysis.weights import Attend
+from .._cases.case import Case, UsageError
+from .._cases.expected import Expected
+from .._cases.layouts import laid_out
+from .adapters import adapter_for
+from .arguments import keywords_for, with_tensors
+from .signature import Parameters, forms_of, in_own_spelling, parameters_of, style_of
+from .to_convention import Keywords
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 

@@ -3,10 +3,10 @@
 import inspect
 from collections.abc import Callable
 
-from ..compat import ck
-from ..compat._flash_style import band_of
-from ._case import Options, UsageError, canonical_options
-from ._to_convention import Keywords
+from ...compat import ck
+from ...compat._flash_style import band_of
+from .._cases.case import Options, UsageError, canonical_options
+from .to_convention import Keywords
 
 
 def _from_flash(causal: bool = False, window_size: tuple[int, ...] = (-1, -1)) -> Options:

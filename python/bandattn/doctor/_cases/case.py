@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .. import key_ranges
-from .._types import BandOptions
-from ._inputs import Inputs, generate
-from ._layouts import Layout
+from ... import key_ranges
+from ..._types import BandOptions
+from .inputs import Inputs, generate
+from .layouts import Layout
 
 Options = dict[str, Any]
 Visible = NDArray[np.bool_]  # (Sq, Sk), or with sequences and heads in front

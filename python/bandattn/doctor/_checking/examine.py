@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
-from ._arguments import gets_dense_mask
-from ._backward import check_gradients
-from ._case import Case
-from ._forward import check_output, check_unused_slots
-from ._kernel import Kernel, Misbehaved, Refused
-from ._to_convention import as_text
-from ._trial import Symptom, Trial
+from .._cases.case import Case
+from .._conventions.arguments import gets_dense_mask
+from .._conventions.kernel import Kernel, Misbehaved, Refused
+from .._conventions.to_convention import as_text
+from .backward import check_gradients
+from .forward import check_output, check_unused_slots
+from .trial import Symptom, Trial
 
 
 @dataclass

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ._case import Case, Visible, offset_of, visible_in_batch
+from .case import Case, Visible, offset_of, visible_in_batch
 
 _SMALLEST_SIZE = 1e-3  # f16 cannot hold the rounding errors of smaller weights
 

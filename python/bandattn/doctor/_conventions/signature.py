@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ._case import Form, UsageError
-from ._to_convention import Keywords
+from .._cases.case import Form, UsageError
+from .to_convention import Keywords
 
 Parameters = Mapping[str, inspect.Parameter]
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ._errors import row_errors
-from ._inputs import normal
-from ._kernel import Misbehaved, Refused, first_line
-from ._trial import Symptom, Trial
-from ._weights import backward_weights
+from .._analysis.errors import row_errors
+from .._analysis.weights import backward_weights
+from .._cases.inputs import normal
+from .._conventions.kernel import Misbehaved, Refused, first_line
+from .trial import Symptom, Trial
 
 _AXES = {"dQ": "row", "dK": "key", "dV": "key"}
 

@@ -10,12 +10,12 @@ from functools import reduce
 from multiprocessing.connection import Connection
 from typing import Any
 
-from .._types import DType
-from ._case import Case, UsageError
-from ._examine import Outcome, examine
-from ._kernel import first_line, make_kernel
-from ._to_convention import as_text
-from ._trial import Symptom
+from ..._types import DType
+from .._cases.case import Case, UsageError
+from .._conventions.kernel import first_line, make_kernel
+from .._conventions.to_convention import as_text
+from .examine import Outcome, examine
+from .trial import Symptom
 
 _START_SECONDS = 120  # for the imports
 

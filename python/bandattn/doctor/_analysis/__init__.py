@@ -1,0 +1,1 @@
+"""Reading masks and errors out of results, and putting them in words."""

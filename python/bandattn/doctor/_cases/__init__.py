@@ -1,0 +1,1 @@
+"""The calls that a kernel is given, and what they should compute."""
