@@ -14,6 +14,7 @@ import numpy as np
 import onnxruntime
 import onnxruntime_genai
 from huggingface_hub import hf_hub_download, snapshot_download
+from onnxruntime.transformers.fusion_options import FusionOptions
 from onnxruntime.transformers.optimizer import optimize_model
 
 import bandattn
@@ -42,7 +43,9 @@ def _encoder(path: str, batch: int, tokens: int, plug_in: bool) -> Run:
 
 def _mini_lm(folder: Path, rounds: int) -> Rows:
     published, optimised = hf_hub_download(MINI_LM, "onnx/model.onnx"), str(folder / "mini.onnx")
-    optimize_model(published).save_model_to_file(optimised)
+    fusion = FusionOptions("bert")
+    fusion.use_multi_head_attention = True
+    optimize_model(published, optimization_options=fusion).save_model_to_file(optimised)
     for name, path in {"as published": published, "optimised": optimised}.items():
         for batch, tokens in (1, 16), (8, 512):
             stock, ours = (_encoder(path, batch, tokens, plug_in) for plug_in in (False, True))

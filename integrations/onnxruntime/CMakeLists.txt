@@ -18,9 +18,9 @@ if(api LESS 24)
 endif()
 
 add_library(bandattn_onnxruntime MODULE
-  attention.c attention_inputs.c borrowed_gemm.c doubts.c factory.c fallback.c fused_kernel.c graph.c
+  attention.c attention_inputs.c doubts.c factory.c fallback.c fused_kernel.c graph.c
   group_query.c masks.c match.c model_proto.c multi_head.c multi_head_node.c operators.c present.c
-  projected_node.c projection.c provider.c report.c run.c scan.c scatter.c values.c view.c
+  provider.c report.c run.c scan.c scatter.c values.c view.c
   written_out.c)
 target_include_directories(bandattn_onnxruntime SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
 target_link_libraries(bandattn_onnxruntime PRIVATE bandattn_static)

@@ -48,12 +48,12 @@ typedef struct call {
     OrtSession *session;
 } call;
 
-static OrtStatus *gather_inputs(node_run *run, const void *kernel, const fallback *f, call *c) {
+static OrtStatus *gather_inputs(node_run *run, call *c) {
     size_t count;
     TRY(ort->KernelContext_GetInputCount(run->context, &count));
     for (size_t n = 0; n < count && n < MAX_NODE_VALUES; n++) {
         value x;
-        TRY(f->read_input ? f->read_input(run, kernel, n, &x) : get_input(run->context, n, &x));
+        TRY(get_input(run->context, n, &x));
         if (!x.given) continue;
         put_graph_input(&c->model, n, x.type);
         c->input_bytes += x.bytes;
@@ -73,9 +73,9 @@ static OrtStatus *open_session(const node_run *run, call *c) {
     return create_own_session(c->model.data, c->model.size, c->options, &c->session);
 }
 
-static OrtStatus *run_session(node_run *run, const void *kernel, const fallback *f, call *c) {
+static OrtStatus *run_session(node_run *run, const fallback *f, call *c) {
     put_proto(&c->model, &f->model);
-    TRY(gather_inputs(run, kernel, f, c));
+    TRY(gather_inputs(run, c));
     TRY(open_session(run, c));
     for (size_t n = 0; n < MAX_NODE_VALUES; n++)
         if (f->model.outputs >> n & 1) add_port(&c->out, n, output_name(n));
@@ -118,7 +118,7 @@ static OrtStatus *try_both(node_run *run, const void *data) {
     free_since(run, NULL);
     const char *why = refusal ? message_of(refusal) : run->doubt;
     call c = {0};
-    OrtStatus *failure = run_session(run, a->kernel, f, &c);
+    OrtStatus *failure = run_session(run, f, &c);
     if (!failure) status = copy_outputs(run->context, &c.out);
     if (!failure && !status && !atomic_exchange(&f->was_used, true))
         status = report_handed_back(f->report, f->type, f->name, why);

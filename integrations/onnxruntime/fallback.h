@@ -10,11 +10,8 @@
 #include "report.h"
 #include "run.h"
 
-typedef OrtStatus *input_function(node_run *run, const void *kernel, size_t index, value *input);
-
 typedef struct fallback {
-    proto model;                /* without its inputs, whose types each call has */
-    input_function *read_input; /* only for a kernel that keeps an input to itself */
+    proto model; /* without its inputs, whose types each call has */
     report *report;
     char *type, *name; /* of the node, for the report */
     _Atomic bool was_used;

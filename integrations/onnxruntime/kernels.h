@@ -4,7 +4,6 @@
 
 #include <stdlib.h>
 
-#include "borrowed_gemm.h"
 #include "fallback.h"
 
 /* The start of each kernel, which is one allocation. */
@@ -12,8 +11,6 @@ typedef struct node_kernel {
     OrtKernelImpl impl;
     node_function *function;
     fallback fallback;
-    const borrowed_gemm *gemm;
-    void *weights; /* that it keeps in place of the runtime; freed with it */
 } node_kernel;
 
 /* Each sets `function` and reads the attributes. The table of operators does the rest. */
@@ -21,7 +18,6 @@ OrtStatus *create_attention(const OrtKernelInfo *info, node_kernel **result);
 OrtStatus *create_scatter(const OrtKernelInfo *info, node_kernel **result);
 OrtStatus *create_group_query(const OrtKernelInfo *info, node_kernel **result);
 OrtStatus *create_multi_head(const OrtKernelInfo *info, node_kernel **result);
-OrtStatus *create_projected(const OrtKernelInfo *info, node_kernel **result);
 
 /* Hands out a copy of a kernel that was built on the stack. */
 static inline OrtStatus *copy_kernel_to_heap(const void *built, size_t size, node_kernel **kernel) {

@@ -10,21 +10,20 @@ multi_head_attributes read_multi_head_attributes(const OrtKernelInfo *info) {
         float_attribute(info, "scale", 0), float_attribute(info, "mask_filter_value", -10000)};
 }
 
-/* A mask of rank 1 starts with each sequence's end. With two numbers for each, their starts follow.
- * With 3 B + 2, the rest are running sums that only GPU kernels read. */
+/* A mask of rank 1 starts with each sequence's end. With 3 B + 2 numbers, the rest are running sums
+ * that only GPU kernels read. */
 static OrtStatus *flags_from_bounds(node_run *run, const value *x, int64_t batch, int64_t keys,
                                     int32_t **flags) {
     const int64_t count = x->shape[0];
-    if (count != batch && count != 2 * batch && count != 3 * batch + 2)
+    if (count != batch && count != 3 * batch + 2)
         return invalid("the key mask has " I64 " elements: with rank 1 and a batch of B = " I64
-                       " it must have B, 2 B or 3 B + 2",
+                       " it must have B or 3 B + 2",
                        count, batch);
     TRY(allocate(run, batch * keys, sizeof **flags, flags));
     const int32_t *bounds = (const int32_t *)x->data;
     for (int64_t b = 0; b < batch; b++)
         for (int64_t j = 0; j < keys; j++)
-            (*flags)[b * keys + j] =
-                j < bounds[b] && (count != 2 * batch || j >= bounds[batch + b]);
+            (*flags)[b * keys + j] = j < bounds[b];
     return NULL;
 }
 

@@ -1,4 +1,4 @@
-/* What com.microsoft MultiHeadAttention and Attention share: attributes, masks and the call. */
+/* The attributes, the masks and the call of com.microsoft MultiHeadAttention. */
 #ifndef PLUGIN_MULTI_HEAD_H
 #define PLUGIN_MULTI_HEAD_H
 

@@ -1,4 +1,5 @@
-/* com.microsoft MultiHeadAttention: Q, K and V come projected, but without their bias. */
+/* The inputs of com.microsoft MultiHeadAttention. Q, K and V come projected, but without their
+ * bias. */
 #include "kernels.h"
 #include "multi_head.h"
 #include "present.h"

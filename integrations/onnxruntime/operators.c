@@ -82,27 +82,6 @@ static bool takes_multi_head(const OrtNode *node, reason *why) {
            takes_head_size(node, 0, heads, why) && takes_head_size(node, 2, heads, why);
 }
 
-static bool takes_projected(const OrtNode *node, reason *why) {
-    const int64_t heads = node_int(node, "num_heads", 0);
-    int64_t widths[MAX_RANK] = {0};
-    const size_t count =
-        node_attribute(node, "qkv_hidden_sizes", ORT_OP_ATTR_INTS, widths, sizeof widths) /
-        sizeof *widths;
-    if (value_type(input_of(node, 0)) != TYPE(FLOAT))
-        return leave(why, "its projection is not f32");
-    if (!is_count(heads) || (count && (count != 3 || widths[0] != widths[1])))
-        return leave(why, "its num_heads or qkv_hidden_sizes is malformed");
-    for (size_t n = 0; n < count; n++)
-        if (widths[n] < 1 || widths[n] % heads || widths[n] / heads > MAX_HEAD_SIZE)
-            return leave(why, "its head size is not 1 to %d", MAX_HEAD_SIZE);
-    if (input_of(node, 4) && input_of(node, 5))
-        return leave(why, "it has both past and attention_bias");
-    return (input_of(node, 2) || leave(why, "it has no bias")) &&
-           is_unset(node, "do_rotary", why) && is_unset(node, "past_present_share_buffer", why) &&
-           has_no_input(node, 6, "past_sequence_length", why) &&
-           takes_head_size(node, 1, 3 * heads, why);
-}
-
 /* ---- The table ---- */
 
 typedef struct operator_entry {
@@ -126,9 +105,6 @@ static const operator_entry operators[] = {
            "q_norm_epsilon", "k_norm_epsilon")},
     {MICROSOFT, "MultiHeadAttention", 1, 1, create_multi_head, takes_multi_head, 10, 3,
      NAMES("num_heads", "unidirectional", "scale", "mask_filter_value")},
-    {MICROSOFT, "Attention", 1, 1, create_projected, takes_projected, 7, 2,
-     NAMES("num_heads", "unidirectional", "scale", "mask_filter_value", "qkv_hidden_sizes",
-           "do_rotary", "rotary_embedding_dim", "past_present_share_buffer")},
 };
 
 /* The operator must be in the table. */
@@ -149,7 +125,6 @@ static OrtStatus *compute(OrtKernelImpl *impl, OrtKernelContext *context) {
 static void release(OrtKernelImpl *impl) {
     node_kernel *k = (node_kernel *)impl;
     free_fallback(&k->fallback);
-    free(k->weights);
     free(k);
 }
 
@@ -167,7 +142,6 @@ static OrtStatus *add_fallback(node_kernel *k, const operator_entry *op, const O
 }
 
 static OrtStatus *create_kernel(void *state, const OrtKernelInfo *info, OrtKernelImpl **result) {
-    kernel_services *services = state;
     char domain[64], type[64];
     TRY(ort->KernelInfo_GetOperatorDomain(info, domain, &(size_t){sizeof domain}));
     TRY(ort->KernelInfo_GetOperatorType(info, type, &(size_t){sizeof type}));
@@ -177,8 +151,7 @@ static OrtStatus *create_kernel(void *state, const OrtKernelInfo *info, OrtKerne
     k->impl.ort_version_supported = PLUGIN_API_VERSION;
     k->impl.Compute = compute;
     k->impl.Release = release;
-    k->gemm = &services->gemm;
-    OrtStatus *status = add_fallback(k, op, info, &services->report);
+    OrtStatus *status = add_fallback(k, op, info, state);
     if (status)
         release(&k->impl);
     else
@@ -213,23 +186,22 @@ static OrtStatus *define(OrtKernelDefBuilder *builder, const operator_entry *op,
 }
 
 static OrtStatus *add_kernel(OrtKernelRegistry *registry, const operator_entry *op, int opset,
-                             kernel_services *services) {
+                             report *r) {
     OrtKernelDefBuilder *builder;
     OrtKernelDef *definition = NULL;
     TRY(ep_api->CreateKernelDefBuilder(&builder));
     OrtStatus *status = define(builder, op, opset);
     if (!status) status = ep_api->KernelDefBuilder_Build(builder, &definition);
-    if (!status)
-        status = ep_api->KernelRegistry_AddKernel(registry, definition, create_kernel, services);
+    if (!status) status = ep_api->KernelRegistry_AddKernel(registry, definition, create_kernel, r);
     ep_api->ReleaseKernelDef(definition);
     ep_api->ReleaseKernelDefBuilder(builder);
     return status;
 }
 
-OrtStatus *add_kernels(OrtKernelRegistry *registry, kernel_services *services) {
+OrtStatus *add_kernels(OrtKernelRegistry *registry, report *r) {
     for (const operator_entry *op = operators; op < operators + COUNT(operators); op++)
         for (int opset = op->first_opset; opset <= op->last_opset; opset++)
-            TRY(add_kernel(registry, op, opset, services));
+            TRY(add_kernel(registry, op, opset, r));
     return NULL;
 }
 
@@ -260,10 +232,8 @@ static bool knows_values(const operator_entry *op, const OrtNode *node, reason *
     return true;
 }
 
-bool takes_node(const OrtNode *node, borrowed_gemm *gemm, reason *why) {
+bool takes_node(const OrtNode *node, reason *why) {
     const operator_entry *op = entry_of(domain_of(node), type_of(node));
     return knows_attributes(op, node, why) && knows_values(op, node, why) &&
-           (!op->takes || op->takes(node, why)) &&
-           (op->create != create_projected || borrow_gemm(gemm) ||
-            leave(why, "the runtime would not lend its Gemm for the projection"));
+           (!op->takes || op->takes(node, why));
 }

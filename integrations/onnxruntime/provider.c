@@ -15,7 +15,7 @@
 typedef struct provider {
     OrtEp base;
     OrtKernelRegistry *registry;
-    kernel_services services;
+    report report;
     const char *not_fusing; /* why, or NULL */
     bool fuses_once, has_claimed_attention;
     bool has_seen_main_graph; /* which the runtime offers after its subgraphs */
@@ -77,11 +77,13 @@ static OrtStatus *claim_node(offer *o, const OrtNode *node) {
         leave(&why, "%s took it first", owner);
     else if (is_written_out)
         TRY(claim_pattern(o, node, &why));
+    else if (!strcmp(domain_of(node), "com.microsoft") && !strcmp(type_of(node), "Attention"))
+        leave(&why, "it holds a projection; optimise with use_multi_head_attention instead");
     else if (!kernel)
         leave(&why, "there is no kernel here for this operator, or this version of it");
-    else if (takes_node(node, &p->services.gemm, &why))
+    else if (takes_node(node, &why))
         TRY(ep_api->EpGraphSupportInfo_AddSingleNode(o->support, node));
-    if (*why.text) return report_left(&p->services.report, node, &why);
+    if (*why.text) return report_left(&p->report, node, &why);
     p->has_claimed_attention |= !is_op(node, "TensorScatter");
     return NULL;
 }
@@ -99,7 +101,7 @@ static OrtStatus *claim_nodes(OrtEp *base, const OrtGraph *graph, OrtEpGraphSupp
     TRY(ort->Graph_GetParentNode(graph, &parent));
     TRY(ort->Graph_GetNumNodes(graph, &count));
     forget_patterns(p);
-    if (p->has_seen_main_graph) forget_nodes_left(&p->services.report);
+    if (p->has_seen_main_graph) forget_nodes_left(&p->report);
     p->has_seen_main_graph = !parent;
 
     const OrtNode **nodes = calloc(2 * count + 1, sizeof(const OrtNode *));
@@ -112,9 +114,9 @@ static OrtStatus *claim_nodes(OrtEp *base, const OrtGraph *graph, OrtEpGraphSupp
         is_last_offer &= !may_be_function(nodes[n]);
     }
     free(nodes);
-    if (!status && o.is_full) status = warn(&p->services.report, NAME ": " TOO_MANY(MAX_PATTERNS));
+    if (!status && o.is_full) status = warn(&p->report, NAME ": " TOO_MANY(MAX_PATTERNS));
     if (status || !is_last_offer || p->has_claimed_attention) return status;
-    return warn_if_idle(&p->services.report);
+    return warn_if_idle(&p->report);
 }
 
 /* ---- The runtime's other calls ---- */
@@ -132,8 +134,7 @@ static OrtStatus *compile(OrtEp *base, const OrtGraph **graphs, const OrtNode **
         while (own < p->pattern_count && strcmp(p->patterns[own].output, output) != 0)
             own++;
         if (own == p->pattern_count) return invalid("no pattern has the output %s", output);
-        TRY(compile_pattern(&p->patterns[own], graphs[n], fused[n], &p->services.report,
-                            &kernels[n]));
+        TRY(compile_pattern(&p->patterns[own], graphs[n], fused[n], &p->report, &kernels[n]));
     }
     return NULL;
 }
@@ -144,7 +145,7 @@ static void release_compiled(OrtEp *base, OrtNodeComputeInfo **kernels, size_t c
 }
 
 static OrtStatus *start_run(OrtEp *base, const OrtRunOptions *options) {
-    return warn_if_idle(&((provider *)base)->services.report);
+    return warn_if_idle(&((provider *)base)->report);
 }
 
 static const char *provider_name(const OrtEp *base) { return NAME; }
@@ -155,7 +156,7 @@ static OrtStatus *set_options(OrtEp *base, const char *const *keys, const char *
                               size_t count) {
     for (size_t n = 0; n < count; n++)
         if (!strcmp(keys[n], NAME ".save_report"))
-            TRY(save_report(&((provider *)base)->services.report, values[n]));
+            TRY(save_report(&((provider *)base)->report, values[n]));
     return NULL;
 }
 
@@ -200,11 +201,11 @@ OrtStatus *new_provider(const OrtSessionOptions *options, const OrtLogger *logge
                      .SetDynamicOptions = set_options,
                      .OnRunStart = start_run,
                      .GetKernelRegistry = provider_registry},
-                    .services.report = {logger, .lock = PTHREAD_MUTEX_INITIALIZER},
+                    .report = {logger, .lock = PTHREAD_MUTEX_INITIALIZER},
                     .fuses_once = is_before_1_24_4(version)};
     OrtStatus *status = read_settings(p, options);
     if (!status) status = ep_api->CreateKernelRegistry(&p->registry);
-    if (!status) status = add_kernels(p->registry, &p->services);
+    if (!status) status = add_kernels(p->registry, &p->report);
     if (status)
         free_provider(&p->base);
     else
@@ -216,8 +217,7 @@ void free_provider(OrtEp *base) {
     provider *p = (provider *)base;
     if (!p) return;
     ep_api->ReleaseKernelRegistry(p->registry);
-    release_gemm(&p->services.gemm);
     forget_patterns(p);
-    free_report(&p->services.report);
+    free_report(&p->report);
     free(p);
 }

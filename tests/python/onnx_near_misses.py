@@ -277,7 +277,6 @@ class GroupQuery(Operator):
 
 
 class MultiHead(Operator):
-    operator = "MultiHeadAttention"
     rigid = ("value", "past_value")  # the runtime reads them without a check of their head sizes
 
     def make(self, node):
@@ -296,27 +295,7 @@ class MultiHead(Operator):
         odd = {"scale": ODD_NUMBERS, "unidirectional": [2, -1]}
         odd |= {"mask_filter_value": [0.0, 3.0, -1e30, -np.inf, np.inf, np.nan]}
         self.spoil(node.feeds, node.outputs, node.attributes, odd)
-        return multi_head_model(self.operator, node.feeds, self.outputs, **node.attributes)
-
-
-class Projected(MultiHead):
-    operator = "Attention"
-
-    def make(self, node):
-        node.dtype = self.dtype = np.float32
-        node.dim = self.rarely(node.dim, 0, 1025)
-        node.make_projected(self.chance(), self.pick(*MASKS))
-        if self.chance(0.1):
-            self.resize_heads(node.feeds, ["input"])
-
-    def model(self):
-        model = super().model()
-        if "weights" in self.feeds and self.chance():
-            model.graph.initializer.append(
-                numpy_helper.from_array(self.feeds.pop("weights"), "weights")
-            )
-            model.graph.input.remove(next(x for x in model.graph.input if x.name == "weights"))
-        return model
+        return multi_head_model(node.feeds, self.outputs, **node.attributes)
 
 
 class Scatter(Operator):
@@ -331,9 +310,7 @@ class Scatter(Operator):
         return model_of([node], feeds, {"out": type_of(feeds["cache"])}, 24)
 
 
-KINDS = {
-    kind.__name__: kind for kind in (Chain, Standard, GroupQuery, MultiHead, Projected, Scatter)
-}
+KINDS = {kind.__name__: kind for kind in (Chain, Standard, GroupQuery, MultiHead, Scatter)}
 
 
 def compare(kind, seed):

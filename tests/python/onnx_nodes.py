@@ -200,21 +200,17 @@ class GroupQueryNode(RandomNode):
         return [y[is_query], *(cache.swapaxes(1, 2)[is_key] for cache in caches)]
 
 
-MULTI_HEAD_INPUTS = {
-    "MultiHeadAttention": [
-        *("query", "key", "value", "qkv_bias", "mask", "bias", "past_key", "past_value"),
-        *("past_length", "cache_indirection"),
-    ],
-    "Attention": ["input", "weights", "qkv_bias", "mask", "past", "bias", "past_length"],
-}
-MASKS = [None, "ends", "ends and starts", "ends and sums", "keys", "queries and keys"]
+MULTI_HEAD_INPUTS = [
+    *("query", "key", "value", "qkv_bias", "mask", "bias", "past_key", "past_value"),
+    *("past_length", "cache_indirection"),
+]
+MASKS = [None, "ends", "ends and sums", "keys", "queries and keys"]
 LOWEST = float(np.finfo(np.float32).min)
 
 
-def multi_head_model(operator, feeds, outputs=("output",), **attributes):
-    like = feeds[MULTI_HEAD_INPUTS[operator][0]]
-    outputs = dict.fromkeys(outputs, like)
-    return microsoft_model(operator, MULTI_HEAD_INPUTS[operator], feeds, outputs, **attributes)
+def multi_head_model(feeds, outputs=("output",), **attributes):
+    outputs = dict.fromkeys(outputs, feeds["query"])
+    return microsoft_model("MultiHeadAttention", MULTI_HEAD_INPUTS, feeds, outputs, **attributes)
 
 
 class MultiHeadNode(RandomNode):
@@ -238,10 +234,8 @@ class MultiHeadNode(RandomNode):
         ends = rng.integers(not may_hide_all, keys + 1, batch)
         flags = rng.integers(0, 2, (batch, self.queries, keys))
         flags[..., 0] |= not may_hide_all
-        starts = rng.integers(0, keys, batch) * may_hide_all
         masks = {
             "ends": ends,
-            "ends and starts": np.concatenate([ends, starts]),
             "ends and sums": np.concatenate([ends, *[np.cumsum([0, *ends])] * 2]),
             "keys": flags[:, 0],
             "queries and keys": flags,
@@ -269,20 +263,3 @@ class MultiHeadNode(RandomNode):
         if self.chance():
             self.feeds["qkv_bias"] = self.normal(self.heads * (2 * self.dim + v_dim)) / 2
         self._add_masks(mask, past + tokens)
-
-    def make_projected(self, has_past, mask):
-        past = int(self.rng.integers(0, 200)) if has_past else 0
-        widths = [self.heads * self.dim] * 3
-        if has_past:
-            self.feeds["past"] = self.normal(2, self.batch, self.heads, past, self.dim)
-        if has_past or self.chance():
-            self.outputs.append("present")
-        elif self.chance():
-            widths[2] = self.heads * 24
-            self.attributes["qkv_hidden_sizes"] = widths
-        self.feeds["input"] = self.normal(self.batch, self.queries, 36)
-        self.feeds |= {
-            "weights": self.normal(36, sum(widths)) / 6,
-            "qkv_bias": self.normal(sum(widths)) / 2,
-        }
-        self._add_masks(mask, past + self.queries)

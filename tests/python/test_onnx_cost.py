@@ -24,7 +24,7 @@ def causal_node_with_left_padding(tokens):
     feeds = dict.fromkeys(("query", "key", "value"), normal(1, tokens, 4))
     feeds["mask"] = (np.arange(tokens)[None] >= 5).astype(np.int32)
     attributes = {"num_heads": 1, "unidirectional": 1, "mask_filter_value": float(LOWEST)}
-    return multi_head_model("MultiHeadAttention", feeds, **attributes), feeds
+    return multi_head_model(feeds, **attributes), feeds
 
 
 def masks_of_queries_and_of_keys(tokens):

@@ -6,7 +6,6 @@ import numpy as np
 import onnxruntime
 import pytest
 from ml_dtypes import bfloat16
-from onnx.numpy_helper import from_array
 
 from bandattn.compat.onnxruntime import nodes_left
 from onnx_chains import FEEDS, KT, LOWEST, PATTERNS, PRODUCT, REST, B, D, H, S, T, graph_of
@@ -206,24 +205,8 @@ def test_a_cache_that_is_written_in_place():
 )
 def test_a_multi_head_node(change, attributes, reason):
     feeds = {"query": normal(1, 3, 8), "key": normal(1, 5, 8), "value": normal(1, 5, 8)} | change
-    model = multi_head_model("MultiHeadAttention", feeds, num_heads=1, **attributes)
+    model = multi_head_model(feeds, num_heads=1, **attributes)
     assert reason in assert_same(model, feeds)
-
-
-def test_a_mask_that_hides_the_only_key_is_no_placeholder():
-    feeds = {"input": normal(1, 1, 6), "weights": normal(6, 24), "qkv_bias": normal(24)}
-    feeds["mask"] = np.zeros((1, 1), np.int32)
-    model = multi_head_model("Attention", feeds, num_heads=2, mask_filter_value=-np.inf)
-    assert "wholly masked" in assert_same(model, feeds)
-
-
-def test_a_projection_whose_weights_the_plug_in_keeps():
-    constants = {"weights": normal(6, 24), "qkv_bias": normal(24)}
-    feeds = {"input": with_number(normal(2, 3, 6), (0, 0, 0), NAN)}
-    model = multi_head_model("Attention", feeds | constants, num_heads=2)
-    del model.graph.input[1:]
-    model.graph.initializer.extend(from_array(x, name) for name, x in constants.items())
-    assert "not finite" in assert_same(model, feeds)
 
 
 def test_several_threads_at_once():

@@ -86,13 +86,17 @@ def test_each_node_that_was_left_is_listed():
         [taken] a = com.microsoft.MultiHeadAttention <num_heads = 2> (x, x, x)
         w = Constant <value = float[8, 3] {ONES}> ()
         bias = Constant <value = float[3] {0, 0, 0}> ()
-        [rotary] b = com.microsoft.Attention <num_heads = 1, do_rotary = 1> (a, w, bias)
+        [whole] b = com.microsoft.Attention <num_heads = 1> (a, w, bias)
         [other] y = com.microsoft.DecoderMaskedMultiHeadAttention <num_heads = 1> (b, b, b)"""
     body = body.replace("ONES", ", ".join("1" * 24))
     session = session_of(onnx.parser.parse_model(f"{HEADER} {{ {body} }}"))
     assert nodes_taken(session) == [("MultiHeadAttention", "taken")]
     assert nodes_left(session) == [
-        ("Attention", "rotary", "it sets do_rotary"),
+        (
+            "Attention",
+            "whole",
+            "it holds a projection; optimise with use_multi_head_attention instead",
+        ),
         (
             "DecoderMaskedMultiHeadAttention",
             "other",

@@ -8,19 +8,19 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnx import helper, numpy_helper
+from onnx import helper
 from onnxruntime import ExecutionMode, ExecutionOrder, GraphOptimizationLevel
 
 from bandattn.compat.onnxruntime import enable, nodes_left, nodes_taken
-from onnx_chains import FEEDS, PATTERNS, D, H, graph_of
-from onnx_models import assert_agree, normal, run, session_of
+from onnx_chains import FEEDS, PATTERNS, H, graph_of
+from onnx_models import assert_agree, run, session_of
 
-TAKEN = ["Attention", "Attention", "MultiHeadAttention", "Softmax"]
+TAKEN = ["Attention", "MultiHeadAttention", "Softmax"]
 
 
 @pytest.fixture(scope="module")
 def model():
-    """A chain, and beside it a node of three other kinds."""
+    """A chain, and beside it a node of two other kinds."""
     model, _ = graph_of(PATTERNS["BERT"], opset=23)
     microsoft = {"domain": "com.microsoft", "num_heads": H}
     inputs = ["x", "memory", "memory"]
@@ -28,13 +28,10 @@ def model():
         [
             helper.make_node("Attention", inputs, ["standard"], q_num_heads=H, kv_num_heads=H),
             helper.make_node("MultiHeadAttention", inputs, ["multi_head"], **microsoft),
-            helper.make_node("Attention", ["x", "weights", "bias"], ["projected"], **microsoft),
         ]
     )
-    for name in ("standard", "multi_head", "projected"):
+    for name in ("standard", "multi_head"):
         model.graph.output.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None))
-    for name, x in (("weights", normal(H * D, 3 * H * D) / 8), ("bias", normal(3 * H * D))):
-        model.graph.initializer.append(numpy_helper.from_array(x, name))
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     return model
 
@@ -101,7 +98,7 @@ def test_saving_the_optimised_model(model, path_first, file, tmp_path):
         enable(options)
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     assert nodes_left(session) == [("Softmax", "", "bandattn.written_out is 0")]
-    check(session, model, TAKEN[:3])
+    check(session, model, TAKEN[:2])
     feeds = {x.name: FEEDS[x.name] for x in model.graph.input}
     stock = run(session_of(model, plug_in=False), feeds)
     for options in (None, enable()):
@@ -127,7 +124,7 @@ def test_an_ort_file(model, level, tmp_path):
     if level == "ORT_ENABLE_ALL":
         [(_, _, reason)] = nodes_left(session)
         assert reason.startswith("its scores come from a FusedMatMul node")
-    check(session, model, TAKEN[:3] if level == "ORT_ENABLE_ALL" else TAKEN)
+    check(session, model, TAKEN[:2] if level == "ORT_ENABLE_ALL" else TAKEN)
 
 
 def test_compiling_a_model(model, tmp_path):

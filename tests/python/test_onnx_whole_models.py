@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import hf_hub_download, snapshot_download
+from onnxruntime.transformers.fusion_options import FusionOptions
 from onnxruntime.transformers.optimizer import optimize_model
 
 from bandattn.compat.onnxruntime import enable, enable_genai, library_path, nodes_left, nodes_taken
@@ -114,13 +115,17 @@ def fetched(download, name, *arguments, **options):
 
 
 @pytest.mark.parametrize(
-    ("file", "operator"), [("as published", "Softmax"), ("optimised", "Attention")]
+    ("file", "operator"), [("as published", "Softmax"), ("optimised", "MultiHeadAttention")]
 )
 def test_mini_lm(file, operator, tmp_path):
     name = "Xenova/all-MiniLM-L6-v2"
     path = fetched(hf_hub_download, name, "onnx/model.onnx")
     if file == "optimised":
-        optimize_model(path).save_model_to_file(str(path := tmp_path / "model.onnx"))
+        fusion = FusionOptions("bert")
+        fusion.use_multi_head_attention = True
+        optimize_model(path, optimization_options=fusion).save_model_to_file(
+            str(path := tmp_path / "model.onnx")
+        )
     texts = ["Short.", "A sentence that runs on for a good deal longer than the first one does."]
     tokenizer = fetched(transformers.AutoTokenizer.from_pretrained, name)
     feeds = dict(tokenizer(texts, padding=True, return_tensors="np"))
