@@ -18,10 +18,14 @@ if(api LESS 24)
 endif()
 
 add_library(bandattn_onnxruntime MODULE
-  attention.c attention_inputs.c doubts.c factory.c fallback.c fused_kernel.c graph.c
-  group_query.c masks.c match.c model_proto.c multi_head.c multi_head_node.c operators.c present.c
-  provider.c report.c run.c scan.c scatter.c values.c view.c
-  written_out.c)
+  provider/factory.c provider/fallback.c provider/model_proto.c provider/operators.c
+  provider/provider.c provider/report.c
+  operators/attention.c operators/attention_inputs.c operators/group_query.c operators/multi_head.c
+  operators/multi_head_node.c operators/present.c operators/scatter.c
+  fusion/fused_kernel.c fusion/match.c fusion/written_out.c
+  common/doubts.c common/graph.c common/masks.c common/run.c common/scan.c common/values.c
+  common/view.c)
+target_include_directories(bandattn_onnxruntime PRIVATE .)
 target_include_directories(bandattn_onnxruntime SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
 target_link_libraries(bandattn_onnxruntime PRIVATE bandattn_static)
 # A process may also hold another version of libbandattn; the two must not share symbols.
