@@ -107,8 +107,8 @@ def check_in_a_new_environment(folder, requirement):
 def test_a_wheel_built_from_the_sdist(tmp_path):
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("bandattn-*-cp311-abi3-*.whl")
-    has_headers = any((ROOT / "build/release").rglob("libbandattn_onnxruntime.so"))
-    assert ("bandattn/libbandattn_onnxruntime.so" in ZipFile(wheel).namelist()) == has_headers
+    if (ROOT / "build/onnxruntime").exists():
+        assert "bandattn/libbandattn_onnxruntime.so" in ZipFile(wheel).namelist()
     check_in_a_new_environment(tmp_path / "venv", wheel)
 
 

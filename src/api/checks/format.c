@@ -4,6 +4,7 @@
 #include "core/kv_format.h"
 
 #define LISTED(name, ...) " " #name
+#define CONSTANT(name, id, ...) #id ", "
 
 static const char *format_name(int32_t id) {
 #define NAME(name, its_id, ...) [its_id] = #name,
@@ -28,9 +29,8 @@ static bandattn_status check_format(const ba_stored *s, bandattn_error *error) {
             "out of" BA_BLOCK_FORMATS(LISTED),
             s->name, s->format_name);
     if (!ba_has_blocks(s->format))
-        return BA_BAD_VALUE(
-            "%s is %d: it must be 0, or the constant for one of" BA_BLOCK_FORMATS(LISTED),
-            s->format_name, s->format);
+        return BA_BAD_VALUE("%s is %d: it must be " BA_BLOCK_FORMATS(CONSTANT) "or 0",
+                            s->format_name, s->format);
     if (dtype != ba_format_of(s->format).tensor_type)
         return BA_FAIL(BANDATTN_BAD_TYPE, "%s is %s but %s has type %s: its blocks must be u8",
                        s->format_name, format_name(s->format), s->name, ba_dtype_name(dtype));
