@@ -19,6 +19,7 @@ from . import (
     quantized,
     report,
     roofline,
+    route,
     sparse,
     training,
 )
@@ -38,11 +39,16 @@ COSTS = {
     "scaling": costs.scaling,
     "serving": costs.serving,
     "model": model,
+    "route": route.speedups,
     "training": training.costs,
     "onnx": plug_in.costs,
     "onnx-models": onnx_models.speedups,
 }
-TITLES = {"onnx": "With the plug-in", "onnx-models": "Speedup with the plug-in"}
+TITLES = {
+    "onnx": "With the plug-in",
+    "onnx-models": "Speedup with the plug-in",
+    "route": "Speedup in a route",
+}
 
 
 def parse() -> argparse.Namespace:
