@@ -105,7 +105,7 @@ zoo: python
 
 # The doctor's whole sweep on each broken and each right kernel. ARGS may name some.
 doctor-score: python
-	cd tests/python && ../../$(BIN)/python -m specimens $(ARGS)
+	cd tests/python/doctor && PYTHONPATH=.. ../../../$(BIN)/python -m specimens $(ARGS)
 
 # Plants small faults in a copy of the tree, and requires that the C tests catch each. ARGS may name
 # some.
@@ -194,7 +194,7 @@ sanitize-onnx: build/sanitize/CMakeCache.txt python
 	ASAN_OPTIONS=detect_leaks=0 \
 	BANDATTN_TEST_ONNX_PLUG_IN=$(CURDIR)/build/sanitize/integrations/onnxruntime/libbandattn_onnxruntime.so \
 		$(BIN)/pytest -q -n $(JOBS) --noconftest --capture=sys -m 'not slow' \
-		$(SANITIZED_ONNX:%=tests/python/test_onnx_%.py)
+		$(SANITIZED_ONNX:%=tests/python/onnx_plug_in/test_onnx_%.py)
 
 # The static analyzer's budget of steps for each function is 225,000 by default.
 SHALLOW := -Xclang -analyzer-config -Xclang max-nodes=75000

@@ -27,7 +27,7 @@ def load(auto, name):
 def test_the_example_generates_eagers_tokens():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     load(transformers.AutoModelForCausalLM, name)
-    script = Path(__file__).parents[2] / "examples" / "generate.py"
+    script = Path(__file__).parents[3] / "examples" / "generate.py"
     result = subprocess.run([sys.executable, script, "--check"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "The tokens equal eager attention's" in result.stdout
@@ -36,7 +36,7 @@ def test_the_example_generates_eagers_tokens():
 @pytest.mark.slow
 def test_the_example_has_eagers_loss_curve():
     load(transformers.AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M")
-    script = Path(__file__).parents[2] / "examples" / "finetune.py"
+    script = Path(__file__).parents[3] / "examples" / "finetune.py"
     command = [sys.executable, script, "--check", "--steps=3", "--length=128"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

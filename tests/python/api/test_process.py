@@ -18,7 +18,7 @@ def run(code, **environment):
     result = subprocess.run(
         [sys.executable, "-c", code],
         env=os.environ | environment,
-        cwd=Path(__file__).parent,
+        cwd=Path(__file__).parents[1],
         capture_output=True,
         text=True,
         timeout=900,  # only a hang takes this long
@@ -182,6 +182,6 @@ print(peak() - before, out.min(), out.max())
 
 def test_the_onnx_plug_in_was_built_if_its_headers_were_fetched():
     """Its own tests skip themselves without it."""
-    if not (Path(__file__).parents[2] / "build/onnxruntime").exists():
+    if not (Path(__file__).parents[3] / "build/onnxruntime").exists():
         pytest.skip("`make onnxruntime-headers` has not run")
     assert Path(bandattn._core.__file__).with_name("libbandattn_onnxruntime.so").exists()

@@ -66,7 +66,7 @@ def test_the_example_under_torchrun():
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
         f"--master-port={port}",
-        HERE.parents[1] / "examples" / "ring.py",
+        HERE.parents[2] / "examples" / "ring.py",
     ]
     result = subprocess.run(
         command, env=ENVIRONMENT, capture_output=True, text=True, timeout=HANG_SECONDS

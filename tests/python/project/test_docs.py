@@ -15,7 +15,7 @@ import pytest
 import doc_pages
 from doc_pages import SKIPPED, check_output, examples, prose
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LIBRARY = ROOT / "build" / "release" / "libbandattn.so"
 C_FLAGS = ["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror"]

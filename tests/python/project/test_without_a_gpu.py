@@ -16,7 +16,7 @@ from bandattn.compat.flash_attn import hopper
 
 
 def test_the_gpu_checks_tests_pass_on_the_cpu():
-    script = Path(__file__).parents[1] / "gpu" / "test_torch.py"
+    script = Path(__file__).parents[2] / "gpu" / "test_torch.py"
     environment = os.environ | {"BANDATTN_TEST_DEVICE": "cpu"}
     result = subprocess.run(
         [sys.executable, script], env=environment, capture_output=True, text=True
