@@ -18,7 +18,7 @@ export CMAKE_PREFIX_PATH := $(if $(CMAKE_PREFIX_PATH),$(CMAKE_PREFIX_PATH):)$(ON
 ifneq ($(shell command -v ccache),)
 export CC := $(if $(filter default,$(origin CC)),gcc,$(CC))
 export CMAKE_C_COMPILER_LAUNCHER ?= ccache
-export CCACHE_BASEDIR ?= /
+export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_DIR ?= $(CURDIR)/build/ccache
 endif
 

@@ -79,9 +79,15 @@ def resolved_library(program):
     return str(Path(re.search(r"libbandattn\S* => (\S+)", run("ldd", program))[1]).resolve())
 
 
+def built_in(folder):
+    """pip and build copy the source to a temporary folder. With its paths made relative, ccache
+    finds the kernels that the other builds compiled."""
+    return {"TMPDIR": folder, "CCACHE_BASEDIR": folder}
+
+
 def check_in_a_new_environment(folder, requirement):
     run(sys.executable, "-m", "venv", folder)
-    run(folder / "bin/pip", "install", requirement)
+    run(folder / "bin/pip", "install", requirement, **built_in(folder.parent))
     assert run(folder / "bin/python", "-I", Path(__file__).with_name("smoke.py")) == "pthreads"
     facts = dict(
         line.split(maxsplit=1) for line in run(folder / "bin/bandattn", "info").splitlines()
@@ -105,7 +111,16 @@ def check_in_a_new_environment(folder, requirement):
 
 
 def test_a_wheel_built_from_the_sdist(tmp_path):
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
+    run(
+        sys.executable,
+        "-m",
+        "build",
+        "--no-isolation",
+        "--outdir",
+        tmp_path,
+        ROOT,
+        **built_in(tmp_path),
+    )
     (wheel,) = tmp_path.glob("bandattn-*-cp311-abi3-*.whl")
     if (ROOT / "build/onnxruntime").exists():
         assert "bandattn/libbandattn_onnxruntime.so" in ZipFile(wheel).namelist()
