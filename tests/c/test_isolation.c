@@ -36,14 +36,16 @@ static documents generate_documents(int seed, int64_t sq, int64_t sk) {
         a->mask = TENSOR((int32_t)PICK(BOOL, F16), PLAIN, sq, sk);
         for (int64_t n = 0; n < sq * sk; n++) {
             const bool same = document_of(&d, n / sk, sq) == document_of(&d, n % sk, sk);
-            put(&a->mask, n, a->mask.dtype == BOOL ? same : same ? 0 : -INFINITY);
+            const double bias = same ? 0.0 : -INFINITY;
+            put(&a->mask, n, a->mask.dtype == BOOL ? same : bias);
         }
         return d;
     }
     d.c.band.key_range = TENSOR(I32, PLAIN, 1, sq, 2);
-    for (int64_t n = 0; n < 2 * sq; n++)
-        put(&d.c.band.key_range, n,
-            (double)((document_of(&d, n / 2, sq) + n % 2) * sk / DOCUMENTS));
+    for (int64_t n = 0; n < 2 * sq; n++) {
+        const int64_t bound = (document_of(&d, n / 2, sq) + n % 2) * sk / DOCUMENTS;
+        put(&d.c.band.key_range, n, (double)bound);
+    }
     return d;
 }
 
@@ -153,9 +155,9 @@ static void check_gradients_stay(bool under_softcap) {
 
         /* The rows of a spoiled tile are summed in another order. */
         const double share = fmax(gpu_share(), c.args.q.dtype == F32 ? 0x1p-18 : 0x1p-6);
-        const bool finite = check_others("d_q", &d, &got.d_q, &clean.d_q, share) &
-                            check_others("d_k", &d, &got.d_k, &clean.d_k, share) &
-                            check_others("d_v", &d, &got.d_v, &clean.d_v, share);
+        bool finite = check_others("d_q", &d, &got.d_q, &clean.d_q, share);
+        finite &= check_others("d_k", &d, &got.d_k, &clean.d_k, share);
+        finite &= check_others("d_v", &d, &got.d_v, &clean.d_v, share);
         CHECK(!finite || c.args.dropout > 0 || under_softcap,
               "the document that holds it is finite");
     }

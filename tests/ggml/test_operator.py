@@ -118,8 +118,8 @@ def test_one_sequence_does_not_spoil_another(cache):
     spoiled = replace(clean, v=v.copy())
     spoiled.v[0, 0, 8, 0] = np.inf
     wanted, found = run([clean, spoiled]).outputs
-    assert np.isfinite(found).all((0, 2, 3)).tolist() == [False, True, True, True]
-    assert_same_bits([found[:, 1:]], [wanted[:, 1:]])
+    assert np.isfinite(found).all((0, 1, 3)).tolist() == [False, True, True, True]
+    assert_same_bits([found[:, :, 1:]], [wanted[:, :, 1:]])
 
 
 @functools.cache
