@@ -41,6 +41,7 @@ def speedups(rounds: int) -> Iterator[tuple[str, float]]:
     padding = torch.arange(512) >= torch.tensor([512, 57, 57, 57])[:, None]
     runs = {
         "inference, 1 x 16 tokens": _infer(1, 16),
+        "inference, 1 x 160 tokens": _infer(1, 160),
         "inference, 4 x 128 tokens": _infer(4, 128),
         "inference, 1 x 2,048 tokens": _infer(1, 2048),
         "inference, 4 x 512 tokens, two thirds padding": _infer(
@@ -48,6 +49,7 @@ def speedups(rounds: int) -> Iterator[tuple[str, float]]:
         ),
         "training with dropout, 1 x 16 tokens": _train(1, 16),
         "training with dropout, 2 x 128 tokens": _train(2, 128),
+        "training with dropout, 1 x 256 tokens": _train(1, 256),
         "training with dropout, 1 x 1,024 tokens": _train(1, 1024),
     }
     for name, run in runs.items():

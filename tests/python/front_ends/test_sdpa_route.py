@@ -225,14 +225,14 @@ def test_a_layer_that_trains_with_its_default_dropout():
 @pytest.mark.parametrize("mask", ["none", "padding", "holes", "causal", "bias", "empty"])
 def test_the_encoders_fast_path(mode, mask):
     layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
-    encoder, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(3, 9, 16)
-    padding = torch.arange(9) >= torch.tensor([[9], [3], [1]])
+    encoder, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(3, 150, 16)
+    padding = torch.arange(150) >= torch.tensor([[150], [3], [1]])
     options = {
         "padding": {"src_key_padding_mask": padding},
         "holes": {"src_key_padding_mask": padding.flip(1)},
-        "causal": {"mask": nn.Transformer.generate_square_subsequent_mask(9)},
-        "bias": {"mask": torch.randn(9, 9).triu(1)},
-        "empty": {"mask": torch.ones(9, 9, dtype=torch.bool).triu()},
+        "causal": {"mask": nn.Transformer.generate_square_subsequent_mask(150)},
+        "bias": {"mask": torch.randn(150, 150).triu(1)},
+        "empty": {"mask": torch.ones(150, 150, dtype=torch.bool).triu()},
     }.get(mask, {})
     with mode():
         wanted = encoder(x, **options)
@@ -242,7 +242,7 @@ def test_the_encoders_fast_path(mode, mask):
 
 
 def test_attention_weights_are_left_to_the_fast_path():
-    module, x = nn.MultiheadAttention(16, 2, batch_first=True).eval(), torch.randn(3, 9, 16)
+    module, x = nn.MultiheadAttention(16, 2, batch_first=True).eval(), torch.randn(3, 150, 16)
     with torch.no_grad():
         wanted = module(x, x, x)
         with routing(0, 1):

@@ -14,10 +14,11 @@ from torch import Tensor
 from ..._torch_private import (
     count_gradient_transforms,
     in_forward_mode,
+    is_fake,
     is_intercepted,
     sdpa_math,
 )
-from ._counts import count, passed_unless_counted
+from ._counts import count, this_thread
 
 
 def by_math(
@@ -40,8 +41,11 @@ def transformed_sdpa(host: Callable[..., Any], query: Tensor, *args: Any, **kwar
     if query.is_cpu and (in_forward_mode() or count_gradient_transforms() > 1):
         count(routed=False)
         return by_math(query, *args, **kwargs)[0]
-    with passed_unless_counted(query):
-        return host(query, *args, **kwargs)
+    counted = this_thread.counted
+    result = host(query, *args, **kwargs)
+    if this_thread.counted == counted and not is_fake(query):  # vmap has decomposed it
+        count(routed=False)
+    return result
 
 
 class Gradients(torch.autograd.Function):

@@ -11,6 +11,7 @@ from ... import attention
 from ._counts import count
 
 _KEY_PADDING, _PER_SCORE = 1, 2  # PyTorch's types of mask
+_MIN_SCORES = 1 << 17  # with fewer, Python costs more than our kernel saves
 
 
 def dense(
@@ -30,7 +31,8 @@ def dense(
     mask_type: int | None = None,
 ) -> Any:
     known_mask = mask is None or (mask_type, mask.ndim) in ((_KEY_PADDING, 2), (_PER_SCORE, 4))
-    if query is key is value and query.ndim == 3 and known_mask and not need_weights:
+    is_large = query.ndim == 3 and query.shape[0] * heads * query.shape[1] ** 2 >= _MIN_SCORES
+    if is_large and query is key is value and known_mask and not need_weights:
         # PyTorch hides a key wherever the mask is not 0, also if that is a mask of floats.
         keeps = None if mask is None else (mask[:, None, None] if mask.ndim == 2 else mask) == 0
         try:

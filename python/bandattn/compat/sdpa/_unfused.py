@@ -7,7 +7,6 @@ checkpoint is recording it, and the dropout mask is the one that PyTorch would d
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +15,12 @@ from torch import Tensor
 from ... import _calls
 from ..._arguments import MAX_HEAD_SIZE
 from ..._torch_private import has_saved_tensor_hooks, in_forward_mode, is_fake, is_intercepted
-from ._counts import count, passed_unless_counted
+from ._counts import count, this_thread
 from ._derivatives import by_math, transformed_sdpa
 
-# With fewer scores, or fewer keys for each channel, PyTorch's matrices are the faster way.
-_MIN_SCORES, _MIN_KEYS_PER_CHANNEL = 1 << 16, 2
+# Our four passes have a fixed cost, which only many scores repay, or many keys for each channel. A
+# call needs one of these pairs of counts. Otherwise PyTorch's matrices are the faster way.
+_MIN_SCORES_AND_KEYS_PER_CHANNEL = (1 << 20, 2), (1 << 16, 4)
 
 # Past this, as in a row that finfo.min masks whole, a float64 LSE is too coarse to subtract.
 _MAX_LSE = 2.0**30
@@ -114,23 +114,36 @@ def _gradients(
     return found
 
 
+def _is_worth_taking(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if (
+        query.is_nested
+        or key.is_nested
+        or value.is_nested
+        or not query.ndim == key.ndim == value.ndim == 4
+    ):
+        return False
+    batch, heads, tokens, channels = query.shape
+    keys, channels = key.shape[2], max(channels, value.shape[3])
+    return channels <= MAX_HEAD_SIZE and any(
+        batch * heads * tokens * keys >= scores and keys >= per_channel * channels
+        for scores, per_channel in _MIN_SCORES_AND_KEYS_PER_CHANNEL
+    )
+
+
 def _is_ours(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, gqa: bool) -> bool:
     qkv = query, key, value
     if is_intercepted() or has_saved_tensor_hooks():
         return False
     if not (torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.math_sdp_enabled()):
         return False  # the program has chosen a back end
-    if any(type(x) is not Tensor or not x.is_cpu or x.is_nested or x.ndim != 4 for x in qkv):
+    if any(type(x) is not Tensor or not x.is_cpu for x in qkv):
         return False
     if mask is not None and (type(mask) is not Tensor or mask.requires_grad or mask.ndim < 2):
         return False
-    channels = max(query.shape[3], value.shape[3])
     return (
         query.dtype == key.dtype == value.dtype != torch.float64
         and (mask is None or mask.dtype in (torch.bool, torch.float32, query.dtype))
         and (gqa or query.shape[1] == key.shape[1])
-        and channels <= min(MAX_HEAD_SIZE, key.shape[2] // _MIN_KEYS_PER_CHANNEL)
-        and query.shape[:3].numel() * key.shape[2] >= _MIN_SCORES
     )
 
 
@@ -172,18 +185,22 @@ def sdpa(
     enable_gqa: bool = False,
 ) -> Any:
     call = query, key, value, attn_mask, dropout_p, is_causal
-    by_host = partial(host, scale=scale, enable_gqa=enable_gqa)
     if in_forward_mode() and not is_fake(query):
         return transformed_sdpa(host, *call, scale=scale, enable_gqa=enable_gqa)
     if (
         type(query) is Tensor
         and (0 < dropout_p < 1 or (dropout_p == 0 and query.size(-1) != value.size(-1)))
         and not (is_causal and attn_mask is not None)
+        and _is_worth_taking(query, key, value)
         and _is_ours(query, key, value, attn_mask, enable_gqa)
     ):
         options = {"mask": attn_mask, "causal": is_causal, "align": "top_left", "scale": scale}
         if (out := _attend((query, key, value), options, dropout_p)) is not None:
             count(routed=True)
             return out
-    with passed_unless_counted(query):
-        return by_host(*call)
+    counted = this_thread.counted
+    result = host(*call, scale=scale, enable_gqa=enable_gqa)
+    # If it came to the fused kernel, that has counted it. A compiler's tracing is not a call.
+    if this_thread.counted == counted and (type(query) is Tensor or not is_fake(query)):
+        count(routed=False)
+    return result
