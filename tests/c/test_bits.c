@@ -179,7 +179,7 @@ static void same_bits_in_any_rounding_mode(void) {
 int main(void) {
     const test tests[] = {
         CPU_TEST(same_bits_for_any_thread_count), CPU_TEST(same_bits_in_a_deep_merge_tree),
-        TEST(same_bits_with_long_splits),         CPU_TEST(same_bits_with_a_mask_for_each_head),
+        CPU_TEST(same_bits_with_long_splits),     CPU_TEST(same_bits_with_a_mask_for_each_head),
         TEST(same_bits_alone_and_in_a_batch),     TEST(same_bits_for_any_capacity_or_padding),
         CPU_TEST(same_bits_in_any_rounding_mode)};
     return run_on_every_kernel(tests, COUNT(tests));
