@@ -5,18 +5,23 @@
 
 #include "core/scoring.h"
 
+/* It is returned by value, since hipcc keeps a result behind a pointer in scratch memory. */
+typedef struct ba_final_row {
+    float denominator;
+    double lse;
+} ba_final_row;
+
 /* Writes the LSE, unless `lse` is NULL, and returns the softmax denominator relative to the row's
  * maximum, or 1 for a row that saw no key. The sink logit is added only here, so it counts once
  * however the keys were split. */
-BA_INLINE float ba_finalize_row(const ba_scoring *scoring, float max, float sum, double sink,
-                                double *lse) {
-    if (sum == 0) {
-        if (lse) *lse = sink;
-        return 1;
-    }
+BA_INLINE ba_final_row ba_finalize_row(const ba_scoring *scoring, float max, float sum, double sink,
+                                       bool wants_lse) {
+    ba_final_row row = {1, sink};
+    if (sum == 0) return row;
     const double top = max * scoring->unit, z = sink == -INFINITY ? sum : sum + exp(sink - top);
-    if (lse) *lse = z == INFINITY ? sink : top + log(z);
-    return (float)z;
+    if (wants_lse && z != INFINITY) row.lse = top + log(z);
+    row.denominator = (float)z;
+    return row;
 }
 
 /* The weight of a score x is 2^((x - max) * to_log2 + shift), and always 0 in a row without keys.

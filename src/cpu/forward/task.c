@@ -165,11 +165,12 @@ static bool store_rows(const running_task *r) {
     for (int n = 0; n < r->rows.tile.rows; n++) {
         if (!r->out.at[n]) continue;
         const ba_row row = r->w->lists.rows[n];
-        double lse;
-        state.sum[n] =
+        const ba_final_row final =
             ba_finalize_row(&r->rows.tile.scoring, state.max[n], state.sum[n],
-                            ba_sink_logit(&p->sinks, row.head), p->lse.dtype ? &lse : NULL);
-        if (p->lse.dtype) store_lse(p, r->seq, r->rows.first_token + row.token, row.head, lse);
+                            ba_sink_logit(&p->sinks, row.head), p->lse.dtype != 0);
+        state.sum[n] = final.denominator;
+        if (p->lse.dtype)
+            store_lse(p, r->seq, r->rows.first_token + row.token, row.head, final.lse);
     }
     return r->kernel->store(&r->rows.tile, &state, &r->out);
 }

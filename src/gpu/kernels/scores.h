@@ -111,11 +111,11 @@ GPU_FN float dropout_factor(const kernel_params &params, const ba_sequence &seq,
 GPU_FN float finalize_row(const kernel_params &params, const ba_sequence &seq, query q,
                           float row_max, float row_sum, bool writes_lse) {
     const ba_view &to = params.p.lse;
-    double lse; /* always asked for, since a pointer that may be null would put it in scratch */
-    const float denominator = ba_finalize_row(&params.scoring, row_max, row_sum,
-                                              ba_sink_logit(&params.p.sinks, q.head), &lse);
-    if (writes_lse && to.dtype) store_lse(lse_at(to, seq, q), to.dtype, lse);
-    return 1 / denominator;
+    const bool writes = writes_lse && to.dtype;
+    const ba_final_row row = ba_finalize_row(&params.scoring, row_max, row_sum,
+                                             ba_sink_logit(&params.p.sinks, q.head), writes);
+    if (writes) store_lse(lse_at(to, seq, q), to.dtype, row.lse);
+    return 1 / row.denominator;
 }
 
 } // namespace ba
