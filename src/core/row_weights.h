@@ -11,9 +11,8 @@ typedef struct ba_final_row {
     double lse;
 } ba_final_row;
 
-/* Writes the LSE, unless `lse` is NULL, and returns the softmax denominator relative to the row's
- * maximum, or 1 for a row that saw no key. The sink logit is added only here, so it counts once
- * however the keys were split. */
+/* The softmax denominator is relative to the row's maximum, and is 1 for a row that saw no key. The
+ * sink logit is added only here, so it counts once however the keys were split. */
 BA_INLINE ba_final_row ba_finalize_row(const ba_scoring *scoring, float max, float sum, double sink,
                                        bool wants_lse) {
     ba_final_row row = {1, sink};
