@@ -8,7 +8,8 @@ typedef struct running_tile {
     const ba_chain *chain;
     int64_t tile; /* its place in the chain */
     bool recomputes;
-    bool is_part; /* of a tile with spoiled rows: see differentiate_in_parts */
+    bool d_q_is_spoiled; /* some of what it stored is not finite */
+    bool is_part;        /* of a tile with spoiled rows: see differentiate_in_parts */
     ba_tile_rows rows;
     ba_step step;
     ba_backward_step back;
@@ -253,11 +254,12 @@ static bool load_rows(running_tile *r) {
     return true;
 }
 
-static void store_queries(const running_tile *r) {
+static void store_queries(running_tile *r) {
     const ba_backward_worker *w = r->w;
     const ba_rows d_q = ba_rows_in(&r->rows, &w->g->d_q, w->other_at);
     ba_drop_padding(&r->rows, w->other_at);
-    w->kernel->store_queries(&r->rows.tile, w->scratch, (float)w->p->scale, &d_q);
+    r->d_q_is_spoiled =
+        !w->kernel->store_queries(&r->rows.tile, w->scratch, (float)w->p->scale, &d_q);
 }
 
 /* Waits for the earlier tiles of the chain, and then adds the rows' share of d_sinks. */
@@ -369,7 +371,7 @@ void ba_run_backward_tile(const ba_backward_worker *w, const ba_chain *chain, in
     }
     if (place.rows && !differentiate_rows(&r))
         differentiate_in_parts(&r);
-    else if (place.rows && w->g->d_q.dtype)
+    else if (r.d_q_is_spoiled)
         redo_spoiled_queries(&r);
     if (tile == chain->tiles - 1) {
         store_keys(&r, &w->g->d_k, p->dim, p->scale);

@@ -42,7 +42,8 @@ typedef struct ba_backward_kernel {
      * accumulator per row, which ends as delta times the softmax's denominator. No dropout. */
     void (*recompute_softmax)(const ba_tile *tile, const ba_step *step);
     void (*step)(const ba_tile *tile, const ba_step *step, const ba_backward_step *back);
-    void (*store_queries)(const ba_tile *tile, void *scratch, float scale, const ba_rows *d_q);
+    /* It returns whether all of dQ was finite. */
+    bool (*store_queries)(const ba_tile *tile, void *scratch, float scale, const ba_rows *d_q);
     void (*store_keys)(const ba_kv_accumulator *acc, int count, int channels, float scale,
                        const ba_rows *to);
     void (*enter)(ba_host_state *host), (*leave)(const ba_host_state *host);

@@ -385,22 +385,27 @@ static void with_isa(backward_step)(const ba_tile *tile, const ba_step *step,
 /* Adding 0 clears the sign that a negative scale gives to a zero. */
 INLINE vec scaled(vec acc, float scale) { return vec_fma(acc, vec_splat(scale), vec_splat(0)); }
 
-static void with_isa(store_queries)(const ba_tile *tile, void *memory, float scale,
+static bool with_isa(store_queries)(const ba_tile *tile, void *memory, float scale,
                                     const ba_rows *given) {
     const ba_rows d_q = *given;
     const float *acc = scratch_in(memory, tile).d_q;
+    vec zeros = vec_splat(0); /* 0 times a number that is not finite is NaN */
     for (int row = 0; row < tile->rows; row += VEC) {
         const column c = column_at(tile, row);
         const float *from = acc + column_offset(c, tile->dim);
 
         for (int e = 0; e < tile->dim; e += VEC) {
-            vec x[VEC];
+            vec x[VEC], own = vec_splat(0);
             UNROLL
-            for (int i = 0; i < VEC; i++)
+            for (int i = 0; i < VEC; i++) {
                 x[i] = scaled(vec_load(from + (e + i) * c.width), scale);
+                own = vec_fma(x[i], vec_splat(0), own);
+            }
+            zeros = vec_add(zeros, own);
             store_column(&d_q, row, e, tile->dim - e, x);
         }
     }
+    return vec_reduce_add(zeros) == 0;
 }
 
 static void with_isa(store_keys)(const ba_kv_accumulator *acc, int count, int channels, float scale,
