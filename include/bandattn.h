@@ -400,6 +400,9 @@ typedef struct bandattn_args {
      * a host's threads, that is the one with task or thread 0. */
     int32_t (*should_stop)(void *user);
     void *user;
+    /* Optional, with `dropout`, and only on the CPU: BOOL, shaped as a mask. Dropout keeps the
+     * weights where it is true, and `seed` is not read. It is for a host that draws its own. */
+    bandattn_tensor dropout_mask;
 } bandattn_args;
 
 #define BANDATTN_ARGS_INIT BANDATTN_INIT(bandattn_args)

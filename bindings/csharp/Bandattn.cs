@@ -88,6 +88,7 @@ namespace Bandattn
         public fixed long block_size[2];
         public IntPtr should_stop;
         public void* user;
+        public bandattn_tensor dropout_mask;
     }
 
     public unsafe struct bandattn_append_args

@@ -27,6 +27,7 @@ typedef struct ba_problem {
     ba_view sinks;            /* (H) */
     double scale, softcap;
     ba_dropout dropout;
+    ba_view dropout_mask; /* indexed like the mask, if the caller drew it */
 
     ba_band band;
     ba_key_blocks key_blocks;

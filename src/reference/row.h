@@ -86,6 +86,8 @@ static inline double score(const ba_problem *p, const ba_sequence *seq, int64_t 
 static inline double dropout_factor(const ba_problem *p, const ba_sequence *seq, int64_t i,
                                     int64_t h, int64_t j) {
     if (!p->dropout.on) return 1;
+    if (p->dropout_mask.dtype)
+        return *ba_mask_at(&p->dropout_mask, seq, i, h, j) ? p->dropout.keep_scale : 0;
     uint32_t words[4];
     ba_dropout_words(&p->dropout, (uint32_t)seq->index, (uint32_t)h, (uint32_t)(seq->q_offset + i),
                      (uint32_t)j, words);

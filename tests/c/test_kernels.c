@@ -271,8 +271,8 @@ static ba_step step_at(const tile_view *t, int start, int block_keys, void *scra
             head[n] = (uint32_t)(row_of(t, n) / p->rows);
             position[n] = (uint32_t)(p->position + row_of(t, n) % p->rows);
         }
-        step.dropout =
-            (ba_step_dropout){&p->dropout, head, position, 3, (uint32_t)(p->position + start)};
+        step.dropout = (ba_step_dropout){&p->dropout, head, position, 3,
+                                         .start = (uint32_t)(p->position + start)};
     }
     return step;
 }

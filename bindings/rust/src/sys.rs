@@ -106,6 +106,7 @@ pub struct bandattn_args {
     pub block_size: [i64; 2],
     pub should_stop: Option<unsafe extern "C" fn(user: *mut c_void) -> i32>,
     pub user: *mut c_void,
+    pub dropout_mask: bandattn_tensor,
 }
 
 #[repr(C)]

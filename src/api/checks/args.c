@@ -171,6 +171,19 @@ static bandattn_status check_mask_scale(const bandattn_args *a, ba_problem *p,
     return BANDATTN_OK;
 }
 
+static bandattn_status check_dropout_mask(const bandattn_args *a, ba_role role, ba_problem *p,
+                                          bandattn_error *error) {
+    if (!ba_given(&a->dropout_mask)) return BANDATTN_OK;
+    if (p->on_device)
+        return BA_FAIL(BANDATTN_UNSUPPORTED,
+                       "dropout_mask is set: only the CPU has it. On a GPU, use a seed");
+    if (a->dropout == 0)
+        return BA_BAD_VALUE("dropout_mask is set, but dropout is 0: give the rate that drew it");
+    role.name = "dropout_mask";
+    role.types = BA_BOOL;
+    return ba_check_tensor(&a->dropout_mask, &role, &p->dropout_mask, error);
+}
+
 static bandattn_status check_tensors(ba_call *call, bandattn_error *error) {
     const bandattn_args *a = &call->args;
     ba_problem *p = &call->problem;
@@ -196,6 +209,7 @@ static bandattn_status check_tensors(ba_call *call, bandattn_error *error) {
     BA_TRY(ba_check_optional(&a->mask, &mask, &p->mask, error));
     BA_TRY(ba_check_optional(&a->alibi_slopes, &slopes, &p->slopes, error));
     BA_TRY(check_mask_scale(a, p, error));
+    BA_TRY(check_dropout_mask(a, mask, p, error));
     p->mask_keys = a->mask.rank ? a->mask.shape[a->mask.rank - 1] : 1;
     return ba_check_sinks(&a->sinks, p->heads, p->on_device, &p->sinks, error);
 }
@@ -247,15 +261,21 @@ static bandattn_status check_covers(const char *name, int64_t size, const ba_seq
                         name, size, seq->index, seq->kv_len - seq->kv_origin);
 }
 
+static bandattn_status check_mask_covers(const char *name, const bandattn_tensor *mask,
+                                         const ba_sequence *seq, bandattn_error *error) {
+    const int64_t size = mask->rank ? mask->shape[mask->rank - 1] : 1;
+    return size == 1 ? BANDATTN_OK : check_covers(name, size, seq, error);
+}
+
 /* Requires that every key in use can be found. */
 static bandattn_status check_keys(const ba_call *call, bandattn_error *error) {
     const ba_problem *p = &call->problem;
-    const bandattn_tensor *mask = &call->args.mask, *out = &call->args.out;
+    const bandattn_tensor *out = &call->args.out;
     if (!ba_band_is_readable(p)) return BANDATTN_OK;
     for (int64_t b = 0; b < p->batch; b++) {
         const ba_sequence seq = ba_sequence_at(p, b);
-        if (mask->rank && mask->shape[mask->rank - 1] != 1)
-            BA_TRY(check_covers("mask", mask->shape[mask->rank - 1], &seq, error));
+        BA_TRY(check_mask_covers("mask", &call->args.mask, &seq, error));
+        BA_TRY(check_mask_covers("dropout_mask", &call->args.dropout_mask, &seq, error));
         if (call->purpose == BA_FOR_WEIGHTS)
             BA_TRY(check_covers("weights", out->shape[out->rank - 1], &seq, error));
         BA_TRY(ba_check_visible_keys(p, &seq, error));
@@ -303,6 +323,7 @@ void ba_name_tensors(const ba_call *call, ba_named *names) {
         {"v_scale", &a->v_scale},
         {"mask", &a->mask},
         {"mask_scale", &a->mask_scale},
+        {"dropout_mask", &a->dropout_mask},
         {"sinks", &a->sinks},
         {"alibi_slopes", &a->alibi_slopes},
         {"cu_seqlens_q", &a->cu_seqlens_q},

@@ -28,7 +28,7 @@ bandattn_status ba_check_sizes(const bandattn_args *args, ba_purpose purpose, ba
 bandattn_status ba_check_contents(ba_call *call, bandattn_error *error);
 
 /* Lists every tensor of a checked call. The workspace comes first, and then `out` and `lse`. */
-#define BA_CALL_TENSORS 22
+#define BA_CALL_TENSORS 23
 void ba_name_tensors(const ba_call *call, ba_named *names);
 
 #endif

@@ -5,6 +5,7 @@ ba_row_lists ba_take_row_lists(ba_arena *arena, const ba_problem *p, int rows) {
     lists.rows = ba_take(arena, rows, sizeof *lists.rows);
     lists.keys = ba_take(arena, rows, sizeof *lists.keys);
     lists.mask_at = ba_take(arena, rows, sizeof *lists.mask_at);
+    lists.dropout_mask_at = ba_take(arena, rows, sizeof *lists.dropout_mask_at);
     lists.lo = ba_take(arena, rows, sizeof *lists.lo);
     lists.hi = ba_take(arena, rows, sizeof *lists.hi);
     lists.slopes = ba_take(arena, rows, sizeof *lists.slopes);
@@ -106,7 +107,11 @@ ba_step ba_first_step(const ba_tile_rows *t) {
                 (uint32_t)(t->seq->q_offset + t->first_token + lists->rows[n].token);
         }
         step.dropout = (ba_step_dropout){&p->dropout, lists->dropout_head, lists->dropout_position,
-                                         (uint32_t)t->seq->index, 0};
+                                         .sequence = (uint32_t)t->seq->index};
+    }
+    if (p->dropout_mask.dtype) {
+        step.dropout.given = ba_rows_in_matrix(t, &p->dropout_mask, lists->dropout_mask_at);
+        step.dropout.given.offset = -t->seq->kv_origin * p->dropout_mask.stride[3];
     }
     return step;
 }

@@ -16,7 +16,7 @@ typedef struct ba_row {
 typedef struct ba_row_lists {
     ba_row *rows;
     ba_range *keys; /* by token: its range of visible indices in the current part of the band */
-    char **mask_at;
+    char **mask_at, **dropout_mask_at;
     float *lo, *hi, *slopes, *position, *bias_scales;
     uint32_t *dropout_head, *dropout_position;
     /* Only with key_blocks. */

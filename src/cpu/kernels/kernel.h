@@ -94,6 +94,7 @@ typedef struct ba_step_dropout {
     const ba_dropout *params;        /* NULL if there is none */
     const uint32_t *head, *position; /* per row */
     uint32_t sequence, start;        /* `start` is the position of the block's key 0 */
+    ba_rows given; /* the caller's mask, with a byte for each position, or no rows */
 } ba_step_dropout;
 
 /* Keys are numbered from the start of their block. */

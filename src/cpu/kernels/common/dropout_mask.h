@@ -1,5 +1,5 @@
-/* Generates the dropout mask of core/dropout.h in the transposed layout, with a row in each lane.
- */
+/* The dropout mask in the transposed layout, with a row in each lane: that of core/dropout.h, or
+ * the caller's. */
 #ifndef BA_CPU_DROPOUT_MASK_H
 #define BA_CPU_DROPOUT_MASK_H
 
@@ -53,16 +53,49 @@ INLINE void dropout_mask_of_run(const ba_step_dropout at, int row, index_range k
     }
 }
 
+/* Four bytes of a row at a time are one lane's word, as if Philox had made it. */
+INLINE void given_mask_of_run(const ba_step_dropout at, int row, index_range keys,
+                              float *restrict keep, ptrdiff_t stride) {
+    const ba_rows given = at.given;
+    const float keep_scale = (float)at.params->keep_scale;
+    const ptrdiff_t first = given.offset + (at.start + (uint32_t)keys.begin) * given.stride;
+    int j = keys.begin;
+    for (; given.stride == 1 && j + 4 <= keys.end; j += 4) {
+        uint32_t words[VEC];
+        for (int lane = 0; lane < VEC; lane++)
+            memcpy(&words[lane], given.at[row + lane] + (first + j - keys.begin), sizeof *words);
+        UNROLL
+        for (int key = 0; key < 4; key++) {
+#pragma GCC unroll 1
+            for (int lane = 0; lane < VEC; lane++) /* the compiler vectorises this */
+                keep[(j + key) * stride + lane] = words[lane] >> 8 * key & 0xff ? keep_scale : 0;
+        }
+    }
+    for (; j < keys.end; j++)
+        for (int lane = 0; lane < VEC; lane++)
+            keep[j * stride + lane] =
+                given.at[row + lane][first + (j - keys.begin) * given.stride] ? keep_scale : 0;
+}
+
 /* Writes the factor for each of a column's weights, 0 or keep_scale, as lines `stride` apart. */
 static __attribute__((noinline)) void with_isa(generate_dropout_mask)(const ba_step *step, int row,
                                                                       index_range keys,
                                                                       float *restrict keep,
                                                                       ptrdiff_t stride) {
     ba_step_dropout at = step->dropout;
+    if (at.given.at) { /* the padding around the step's keys may lie outside the caller's mask */
+        const index_range inside = {(int)ba_max(keys.begin, step->begin),
+                                    (int)ba_min(keys.end, step->end)};
+        fill_padding((column){.width = (int)stride}, inside, keys, keep, 0);
+        keys = inside;
+    }
     for (index_range run = keys; run.begin < keys.end; run.begin = run.end) {
         run.end = ba_run_end(step->key_positions, run.begin, keys.end);
         if (step->key_positions) at.start = step->key_positions[run.begin] - (uint32_t)run.begin;
-        dropout_mask_of_run(at, row, run, keep, stride);
+        if (at.given.at)
+            given_mask_of_run(at, row, run, keep, stride);
+        else
+            dropout_mask_of_run(at, row, run, keep, stride);
     }
 }
 
