@@ -12,10 +12,6 @@ import numpy as np
 
 from . import _core
 
-# An array this large is newly mapped memory, whose page faults show in a windowed prefill's time.
-# NumPy asks for huge pages by itself from this size on, and torch does not.
-_HUGE_PAGE_THRESHOLD = 4 << 20
-
 # NumPy has no such types of its own, so DLPack does not carry those of ml_dtypes. The extension
 # takes a view of their bits, with the type's number in bandattn.h.
 _ML_DTYPES = {"bfloat16": 3, "float8_e4m3fn": 10, "float8_e5m2": 11}
@@ -148,7 +144,7 @@ def empty(like: Any, shape: Sequence[int], dtype: str | None = None) -> Any:
 
 def advise_huge_pages(tensor: Any) -> Any:
     """Asks the OS to back a large, still unwritten tensor with huge pages. Returns the tensor."""
-    if tensor.nbytes >= _HUGE_PAGE_THRESHOLD and tensor.is_cpu:
+    if tensor.nbytes >= _core.HUGE_PAGE_THRESHOLD and tensor.is_cpu:
         _core.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 

@@ -1,6 +1,6 @@
 """The extension's functions, with their outputs allocated. Nothing here knows of autograd."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ _call_count = 0
 def call_count() -> int:
     """How many forward calls of attention have run on the kernels in this process, from any front
     end, thread or compiled graph. Compare it before and after to see that a model reaches them."""
-    return _call_count
+    return _call_count + _core.route_counts()["fused"]
 
 
 def with_device(name: str, arguments: dict[str, Any], first: Any) -> dict[str, Any]:
@@ -41,23 +41,25 @@ def output_shape(q: Any, v: Any, v_format: object) -> tuple[int, ...]:
     return tuple(q.shape)[:-1] + channels("v_format", v, v_format)
 
 
-def attend(converted: dict[str, Any]) -> None:
-    """The extension's `attention`, counted."""
+def attend(
+    converted: dict[str, Any], function: Callable[[dict[str, Any]], None] = _core.attention
+) -> None:
+    """A forward call of the extension, counted."""
     global _call_count
-    _core.attention(converted)
+    function(converted)
     _call_count += 1
 
 
-def with_precise_lse(arguments: dict[str, Any], counts: bool = True) -> tuple[Any, Any]:
+def with_precise_lse(arguments: dict[str, Any]) -> tuple[Any, Any]:
     """Attention's output and a float64 LSE, for a caller that subtracts LSEs from each other."""
     q = arguments["q"]
     lse = empty(q, lse_shape(q), "float64")
-    return forward("attention", arguments | {"lse": lse}, counts), lse
+    return forward("attention", arguments | {"lse": lse}), lse
 
 
-def forward(name: str, arguments: dict[str, Any], counts: bool = True) -> Any:
+def forward(name: str, arguments: dict[str, Any]) -> Any:
     """Runs "attention", "reference" or "check". It modifies `arguments`, those of `attention`, of
-    which q, k and v must be arrays. `counts` says whether `call_count` includes it."""
+    which q, k and v must be arrays."""
     q, given = arguments["q"], arguments.get("out")
     if given is not None:
         require_arrays(arguments, "out")
@@ -71,7 +73,7 @@ def forward(name: str, arguments: dict[str, Any], counts: bool = True) -> Any:
         converted["out"] = prepare_array("out", out) if type(out) is np.ndarray else out
     if return_lse:
         converted["lse"] = empty(q, lse_shape(q), dtype or "float32")
-    function = attend if counts and name == "attention" else getattr(_core, name)
+    function = attend if name == "attention" else getattr(_core, name)
     function(with_device(name, converted, q))
     if given is not None:
         mark_written(given)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 else:
     TorchDispatchMode = required("torch.utils._python_dispatch:TorchDispatchMode")
 
+TORCH_EXTENSION: str = required("torch._C:__file__")
 count_dispatch_modes: Callable[[], int] = required("torch._C:_len_torch_dispatch_stack")
 in_transform: Callable[[], bool] = required("torch._C:_are_functorch_transforms_active")
 is_tracing: Callable[[], bool] = required("torch._C:_is_tracing")

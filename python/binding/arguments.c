@@ -86,7 +86,7 @@ bool read_arguments(PyObject *dict, const field *fields, void *into, tensor_refs
             PyErr_Format(PyExc_TypeError, "got an unexpected keyword argument '%s'", name);
             return false;
         }
-        if (!read_field(f, value, (char *)into + f->offset, held)) return false;
+        if (value != Py_None && !read_field(f, value, (char *)into + f->offset, held)) return false;
     }
     return true;
 }

@@ -35,7 +35,8 @@ typedef struct tensor_refs {
 /* The dict's "device", if it has one, is a GPU's kind, its index and a stream's address. */
 bool read_device(PyObject *dict, bandattn_options *options, DLDevice *device);
 
-/* Returns false with an exception set. Either way, the caller ends with finish_call. */
+/* Skips each None. Returns false with an exception set. Either way, the caller ends with
+ * finish_call. */
 bool read_arguments(PyObject *dict, const field *fields, void *into, tensor_refs *held);
 
 /* Releases the tensors. Returns None, or raises for a failed status or a pending exception. */

@@ -1,13 +1,12 @@
-/* bandattn._core: each function reads a dict of arguments, and calls the C function of the same
- * name. */
+/* bandattn._core: each function reads a dict of arguments, and calls the C function that it is
+ * named after. */
 #include "arguments.h"
 #include "core/format_table.h"
+#include "huge_pages.h"
+#include "route.h"
 #include "signals.h"
 
 #include <stddef.h>
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
 
 /* A field whose key is the member's name. */
 #define FIELD(type, path, name, kind) \
@@ -122,6 +121,31 @@ ATTENTION_CALL(weights, weights_fields, bandattn_weights(&c->args, c->kind, &c->
 ATTENTION_CALL(key_ranges, key_ranges_fields,
                bandattn_key_ranges(&c->band, c->kv_size, &c->out, error))
 
+/* PyTorch's SDPA has its heads before its tokens, and aligns top-left. A transposed view costs
+ * Python as much as a small call's arithmetic, so these functions take its tensors as they are. */
+static const bandattn_args *as_sdpa(attention_call *c) {
+    bandattn_gradients *g = &c->gradients;
+    bandattn_tensor *tensors[] = {&c->args.q, &c->args.k, &c->args.v, &c->args.out,
+                                  &g->d_out,  &g->d_q,    &g->d_k,    &g->d_v};
+    for (size_t n = 0; n < sizeof tensors / sizeof(void *); n++)
+        *tensors[n] = tokens_first(*tensors[n]);
+    c->band.align = BANDATTN_TOP_LEFT;
+    return &c->args;
+}
+
+#define SDPA_FIELDS                                                                     \
+    ARG(q, INPUT), ARG(k, INPUT), ARG(v, INPUT), ARG(mask, INPUT), BAND(causal, INT32), \
+        ARG(scale, OPTIONAL_REAL), ARG(dropout, REAL), ARG(dropout_mask, INPUT)
+static const field sdpa_fields[] = {SDPA_FIELDS, ARG(out, OUTPUT), ARG(lse, OUTPUT), {0}};
+static const field sdpa_backward_fields[] = {
+    SDPA_FIELDS,           ARG(out, INPUT),       ARG(lse, INPUT),       GRADIENT(d_out, INPUT),
+    GRADIENT(d_q, OUTPUT), GRADIENT(d_k, OUTPUT), GRADIENT(d_v, OUTPUT), {0}};
+
+ATTENTION_CALL(sdpa, sdpa_fields, bandattn_attention(context, as_sdpa(c), error))
+ATTENTION_CALL(sdpa_check, sdpa_fields, bandattn_check(context, as_sdpa(c), error))
+ATTENTION_CALL(sdpa_backward, sdpa_backward_fields,
+               bandattn_backward(context, as_sdpa(c), &c->gradients, error))
+
 #define SIZE_QUERY(name, fields)                                                              \
     CALL(name, attention_call, bandattn_##name(context, &c->args, &c->workspace_size, error)) \
     static PyObject *name(PyObject *Py_UNUSED(module), PyObject *dict) {                      \
@@ -221,16 +245,11 @@ static PyObject *merge(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 /* ---- Memory ---- */
 
-/* Takes the address and size of a fresh output. It is only advice, so it cannot fail. */
+/* Takes the address and size of a fresh output. */
 static PyObject *advise_huge_pages(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_ssize_t address, size;
     if (!PyArg_ParseTuple(arguments, "nn", &address, &size)) return NULL;
-#ifdef MADV_HUGEPAGE
-    const Py_ssize_t huge = 2 << 20, skipped = -address & (huge - 1);
-    if (size - skipped >= huge)
-        (void)madvise((void *)(address + skipped), (size_t)((size - skipped) / huge * huge),
-                      MADV_HUGEPAGE);
-#endif
+    ask_for_huge_pages((void *)address, size);
     Py_RETURN_NONE;
 }
 
@@ -269,6 +288,9 @@ PyMODINIT_FUNC PyInit__core(void) {
         {"check", check, METH_O, NULL},
         {"backward", backward, METH_O, NULL},
         {"reference_backward", reference_backward, METH_O, NULL},
+        {"sdpa", sdpa, METH_O, NULL},
+        {"sdpa_check", sdpa_check, METH_O, NULL},
+        {"sdpa_backward", sdpa_backward, METH_O, NULL},
         {"workspace_size", workspace_size, METH_O, NULL},
         {"backward_workspace_size", backward_workspace_size, METH_O, NULL},
         {"append", append, METH_O, NULL},
@@ -286,7 +308,9 @@ PyMODINIT_FUNC PyInit__core(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "bandattn._core",
                                      .m_methods = methods};
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddStringConstant(module, "version", BANDATTN_VERSION) < 0)
+    if (module && (PyModule_AddFunctions(module, route_methods) < 0 ||
+                   PyModule_AddIntMacro(module, HUGE_PAGE_THRESHOLD) < 0 ||
+                   PyModule_AddStringConstant(module, "version", BANDATTN_VERSION) < 0))
         Py_CLEAR(module);
     return module;
 }

@@ -22,4 +22,13 @@ bool acquire_tensor(const char *name, PyObject *array, bool writes, DLDevice dev
 
 void release_tensor(tensor_ref *held);
 
+/* (B, H, S, D) as (B, S, H, D). */
+static inline bandattn_tensor tokens_first(bandattn_tensor t) {
+    return (bandattn_tensor){t.data,
+                             t.dtype,
+                             t.rank,
+                             {t.shape[0], t.shape[2], t.shape[1], t.shape[3]},
+                             {t.stride[0], t.stride[2], t.stride[1], t.stride[3]}};
+}
+
 #endif

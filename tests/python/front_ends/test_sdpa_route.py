@@ -24,6 +24,7 @@ from bandattn.compat.sdpa import route
 from torch_definition import routing
 
 FUSED = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+MATH = torch.ops.aten._scaled_dot_product_attention_math
 FUSED_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
@@ -51,6 +52,12 @@ def masks(tokens=128):
     return {"none": None, "causal": None, "bool": keeps, "padding": padding, "bias": bias}
 
 
+def test_dropout_over_rows_that_the_lowest_number_masks_whole():
+    mask = torch.zeros(128, 1).index_fill(0, torch.arange(0, 128, 3), torch.finfo().min)
+    attend, qkv = partial(stock, attn_mask=mask, dropout_p=0.5, enable_gqa=True), operands()
+    assert_close(step(attend, qkv, partial(routing, 1, 0)), step(attend, qkv), atol=2e-5, rtol=2e-5)
+
+
 @pytest.mark.parametrize("mask", ["none", "causal", "bool", "padding", "bias"])
 @pytest.mark.parametrize(("dropout", "v_dim"), [(0, 16), (0.1, 16), (0, 8), (0.5, 24)])
 @pytest.mark.parametrize("backward", [route, nullcontext])
@@ -72,12 +79,46 @@ def test_16_bit_types(dtype, dropout, autocast):
     assert_close(found, wanted, atol=8 * torch.finfo(dtype).eps, rtol=0)
 
 
-def test_our_backward_pass_takes_pytorchs_forward_pass(monkeypatch):
-    ran, backward = [], bandattn._core.backward
-    monkeypatch.setattr(bandattn._core, "backward", lambda call: ran.append(backward(call)))
+def test_our_backward_pass_takes_pytorchs_forward_pass():
     attend, qkv = partial(stock, attn_mask=masks()["bool"], enable_gqa=True), operands()
-    assert_close(step(attend, qkv, backward=route), step(attend, qkv), atol=2e-5, rtol=2e-5)
-    assert len(ran) == 1
+    found, wanted = step(attend, qkv, backward=route), step(attend, qkv)
+    assert_close(found, wanted, atol=2e-5, rtol=2e-5)
+    assert not torch.equal(found[1], wanted[1])  # another kernel rounds differently
+
+
+def test_no_python_runs_in_a_fused_call():
+    x, frames = torch.randn(1, 2, 5, 8), []
+    with routing(1, 0):
+        sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame))
+        stock(x, x, x)
+        sys.setprofile(None)
+    assert frames == []
+
+
+def test_the_fused_kernels_keep_no_tensor():
+    x, mask = torch.randn(1, 2, 5, 8), torch.randn(5, 5)
+    with route():
+        for dtype in (torch.float32, torch.float64):
+            q, bias = x.to(dtype, copy=True), mask.to(dtype, copy=True)
+            out, lse = FUSED(q, q, q, attn_mask=bias, scale=1)
+            d_out = q[..., :1].clone().expand_as(q)
+            gradients = FUSED_BACKWARD(d_out, q, q, q, out, lse, 0, False, attn_mask=bias, scale=1)
+            with pytest.raises(RuntimeError):
+                FUSED(q, q, q, 0.5, attn_mask=bias)
+            assert {t._use_count() for t in (q, bias, out, lse, d_out, *gradients)} == {1}
+
+
+@pytest.mark.parametrize(("dropout", "v_dim"), [(0.3, 16), (0, 8)])
+def test_the_math_operator_still_gives_its_weights(dropout, v_dim):
+    def attend(q, k, v):
+        bias, keys = torch.linspace(0, 3, 128).expand(128, -1), k * 1
+        out, weights = MATH(q, keys, v, bias, dropout, enable_gqa=True)
+        bias[0].zero_(), keys.zero_()
+        return torch.cat([out, weights, weights.mT * weights.shape[0]], -1)
+
+    qkv = operands(v_dim=v_dim)
+    found, wanted = step(attend, qkv, partial(routing, 1, 0)), step(attend, qkv)
+    assert_close(found, wanted, atol=2e-5, rtol=2e-5)
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)])
@@ -181,9 +222,7 @@ LEFT = {
     "float64": lambda q, k, v: stock(q.double(), k.double(), v.double()),
     "wide heads": lambda q, k, v: stock(*(x[:, :, :3].repeat(1, 1, 1, 65) for x in (q, k, v))),
     "a learned mask": lambda q, k, v: stock(q, k, v, q[0, 0, :, :1].expand(-1, 128)),
-    "few scores": lambda q, k, v: stock(q[:, :, :3], k, v, dropout_p=0.5),
     "all dropped": lambda q, k, v: stock(q, k, v, dropout_p=1.0),
-    "finfo.min": lambda q, k, v: stock(q, k, v, torch.full((128, 1), torch.finfo().min), 0.5),
     "the math back end": sdpa_kernel(SDPBackend.MATH)(lambda *qkv: stock(*qkv, dropout_p=0.5)),
 }
 

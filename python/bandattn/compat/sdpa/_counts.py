@@ -1,27 +1,38 @@
-"""The routes that are open, and their counts."""
+"""A route's counts. The extension keeps the totals, since its own kernels add to them."""
 
-import threading
-from dataclasses import dataclass
+from ... import _core
 
 
-@dataclass
 class Calls:
-    routed: int = 0
-    """Forward calls that ran on bandattn."""
-    passed: int = 0
-    """Forward calls that were left to PyTorch."""
+    """The forward calls so far, since a route opened and until it closed."""
 
+    def __init__(self) -> None:
+        self._first = _core.route_counts()
+        self._last: dict[str, int] | None = None
 
-class _ThisThread(threading.local):
-    counted = 0
+    def _count(self, name: str) -> int:
+        return (self._last or _core.route_counts())[name] - self._first[name]
 
+    @property
+    def routed(self) -> int:
+        """Those that ran on bandattn."""
+        return self._count("routed")
 
-open_routes: list[Calls] = []
-this_thread = _ThisThread()
+    @property
+    def passed(self) -> int:
+        """Those that were left to PyTorch."""
+        return self._count("passed")
+
+    def stop(self) -> None:
+        self._last = self._last or _core.route_counts()
+
+    def __repr__(self) -> str:
+        return f"Calls(routed={self.routed}, passed={self.passed})"
 
 
 def count(routed: bool) -> None:
-    this_thread.counted += 1
-    for calls in open_routes.copy():  # another thread may close one meanwhile
-        calls.routed += routed
-        calls.passed += not routed
+    _core.count_call(routed)
+
+
+def counted_by_thread() -> int:
+    return _core.route_counts()["by_thread"]

@@ -4,6 +4,7 @@ Neither fused kernel has them, PyTorch's or ours. A route gives them wherever a 
 that it need not choose the back end itself.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,7 +19,15 @@ from ..._torch_private import (
     is_intercepted,
     sdpa_math,
 )
-from ._counts import count, this_thread
+from ._counts import count, counted_by_thread
+
+
+class _ThisThread(threading.local):
+    in_own_math = False
+    """Whether the math back end runs for us, and not for the program."""
+
+
+this_thread = _ThisThread()
 
 
 def by_math(
@@ -30,25 +39,37 @@ def by_math(
     is_causal: bool = False,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    """SDPA on the math back end, with its weights."""
+    """SDPA on PyTorch's own math back end, with its weights."""
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
-    return sdpa_math(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    this_thread.in_own_math = True
+    try:
+        return sdpa_math(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    finally:
+        this_thread.in_own_math = False
 
 
 def transformed_sdpa(host: Callable[..., Any], query: Tensor, *args: Any, **kwargs: Any) -> Any:
     """SDPA as `torch.func` meets it, before any of its transforms."""
+    counted = counted_by_thread()
     if query.is_cpu and (in_forward_mode() or count_gradient_transforms() > 1):
-        count(routed=False)
-        return by_math(query, *args, **kwargs)[0]
-    counted = this_thread.counted
-    result = host(query, *args, **kwargs)
-    if this_thread.counted == counted and not is_fake(query):  # vmap has decomposed it
+        result = by_math(query, *args, **kwargs)[0]
+    else:
+        result = host(query, *args, **kwargs)
+    # A transform may decompose the call before it reaches a kernel that counts.
+    if counted_by_thread() == counted and query.is_cpu and not is_fake(query):
         count(routed=False)
     return result
 
 
-class Gradients(torch.autograd.Function):
+def dual_sdpa(host: Callable[..., Any], query: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """SDPA in a program that has opened a dual level."""
+    if in_forward_mode() and not is_fake(query):
+        return transformed_sdpa(host, query, *args, **kwargs)
+    return host(query, *args, **kwargs)
+
+
+class _Gradients(torch.autograd.Function):
     """The gradients of q, k and v, which `first` computes. Only if they are differentiated does
     `composite` run, which is the forward pass in PyTorch's own operations."""
 
@@ -83,4 +104,4 @@ def fused_backward(host: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             q, k, v, dropout_p=dropout_p, is_causal=is_causal, enable_gqa=True, **kwargs
         )[0]
 
-    return Gradients.apply(partial(host, *args, **kwargs), composite, d_out, query, key, value)
+    return _Gradients.apply(partial(host, *args, **kwargs), composite, d_out, query, key, value)

@@ -1,79 +1,102 @@
 """Puts our kernels into PyTorch's dispatcher for as long as a route is open.
 
 Each takes the place of one of PyTorch's own, under the same key, and can call that one. So the
-dispatcher's tables keep their shape, and a compiler traces what it traces without us.
+dispatcher's tables keep their shape, and a compiler traces what it traces without us. The fused
+kernels are the extension's, and no Python lies on the way to them.
 """
 
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from ..._torch_private import destroy_library
-from . import _derivatives, _fused, _multi_head, _unfused
-from ._counts import Calls, open_routes
+from ... import _core
+from ..._torch_private import TORCH_EXTENSION, destroy_library, in_forward_mode
+from . import _derivatives, _multi_head, _unfused
+from ._counts import Calls
 
-_FUSED = "_scaled_dot_product_flash_attention_for_cpu"
 _SDPA = "scaled_dot_product_attention"
-_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
+_COMPOSITE, _TRANSFORMS = "CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"
 
 # The operator, the key to register for, a key under which PyTorch's kernel is found, and ours. Ours
 # takes PyTorch's as its first argument.
-_KERNELS: list[tuple[str, str, str, Callable[..., Any]]] = [
-    (_FUSED, "CPU", "CPU", _fused.forward),
-    (f"{_FUSED}_backward", "CPU", "CPU", _fused.backward),
-    (f"{_FUSED}_backward", "Autograd", "AutogradCPU", _derivatives.fused_backward),
-    (_SDPA, "CompositeImplicitAutograd", "CPU", _unfused.sdpa),
+_Kernel = tuple[str, str, str, Callable[..., Any]]
+_KERNELS: list[_Kernel] = [
+    ("_scaled_dot_product_attention_math", _COMPOSITE, "CPU", _unfused.math),
+    (
+        "_scaled_dot_product_flash_attention_for_cpu_backward",
+        "Autograd",
+        "AutogradCPU",
+        _derivatives.fused_backward,
+    ),
     (_SDPA, _TRANSFORMS, _TRANSFORMS, _derivatives.transformed_sdpa),
     ("_native_multi_head_attention", "CPU", "CPU", _multi_head.dense),
     ("_native_multi_head_attention", "NestedTensorCPU", "NestedTensorCPU", _multi_head.nested),
 ]
+# This one would cost every call some Python, so it waits until a program opens a dual level.
+_DUAL_KERNEL: _Kernel = (_SDPA, _COMPOSITE, "CPU", _derivatives.dual_sdpa)
 
 _lock = threading.Lock()
-_library: torch.library.Library | None = None
+_open_routes: list[Calls] = []
+_libraries: dict[_Kernel, torch.library.Library] = {}
+_enter_dual_level = forward_ad.enter_dual_level
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # or it would trace these frames too
 def _dispatch(ours: Callable[..., Any], theirs: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     host = partial(theirs.call_boxed, keys)
-    return ours(host, *args, **kwargs) if open_routes else host(*args, **kwargs)
+    return ours(host, *args, **kwargs) if _open_routes else host(*args, **kwargs)
 
 
-def _register() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
+def _register(kernel: _Kernel) -> None:
+    if kernel in _libraries:
+        return
+    name, key, found_under, ours = kernel
+    function = partial(_dispatch, ours, torch.library.get_kernel(f"aten::{name}", found_under))
+    _libraries[kernel] = library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():  # PyTorch says this once in a process
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, key, found_under, ours in _KERNELS:
-            kernel = partial(
-                _dispatch, ours, torch.library.get_kernel(f"aten::{name}", found_under)
-            )
-            library.impl(name, kernel, key, with_keyset=True, allow_override=True)
-    return library
+        library.impl(name, function, key, with_keyset=True, allow_override=True)
+
+
+@wraps(_enter_dual_level)
+def _enter_routed_dual_level() -> Any:
+    with _lock:
+        if _open_routes:
+            _register(_DUAL_KERNEL)
+    return _enter_dual_level()  # type: ignore[no-untyped-call]
 
 
 def install() -> Calls:
     """Run PyTorch's attention on bandattn for the rest of this process. Returns the live counts."""
-    global _library
-    calls = Calls()
     with _lock:
-        _library = _library or _register()
-        open_routes.append(calls)
+        for kernel in [*_KERNELS, _DUAL_KERNEL] if in_forward_mode() else _KERNELS:
+            _register(kernel)
+        _core.open_route(os.fsencode(TORCH_EXTENSION))
+        forward_ad.enter_dual_level = _enter_routed_dual_level
+        _open_routes.append(calls := Calls())
     return calls
 
 
 def _close(calls: Calls) -> None:
-    global _library
     with _lock:
-        open_routes[:] = [other for other in open_routes if other is not calls]
+        calls.stop()
+        _open_routes.remove(calls)
+        if _open_routes:
+            return
+        forward_ad.enter_dual_level = _enter_dual_level
         # PyTorch frees a kernel even while another thread is in it. So beside other threads the
         # kernels stay, and hand each call on.
-        if _library and not open_routes and threading.active_count() == 1:
-            destroy_library(_library)
-            _library = None
+        is_alone = threading.active_count() == 1
+        _core.close_route(is_alone)
+        while is_alone and _libraries:
+            destroy_library(_libraries.popitem()[1])
 
 
 @contextmanager
