@@ -12,14 +12,15 @@ if(SKBUILD_SABI_VERSION)
   set(stable_abi USE_SABI ${SKBUILD_SABI_VERSION})
 endif()
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON) # for clang-tidy
-Python_add_library(_core MODULE ${stable_abi} WITH_SOABI
-                   binding/arguments.c binding/module.c binding/route.c binding/signals.c
-                   binding/tensors.c binding/torch_abi.c)
+set(route binding/route/fused.c binding/route/multi_head.c binding/route/route.c
+          binding/route/torch_abi.c)
+Python_add_library(_core MODULE ${stable_abi} WITH_SOABI ${route}
+                   binding/arguments.c binding/module.c binding/signals.c binding/tensors.c)
 target_include_directories(_core SYSTEM PRIVATE ${dlpack})
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src) # for the table of formats
 target_link_libraries(_core PRIVATE bandattn_static ${CMAKE_DL_LIBS})
 # PyTorch's errors are C++ exceptions, which pass through a route's kernels.
-set_source_files_properties(binding/route.c PROPERTIES COMPILE_OPTIONS -fexceptions)
+set_source_files_properties(${route} PROPERTIES COMPILE_OPTIONS -fexceptions)
 # A process may also hold another version of libbandattn; the two must not share symbols.
 target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
 if(SKBUILD)

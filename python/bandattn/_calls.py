@@ -24,7 +24,7 @@ _call_count = 0
 def call_count() -> int:
     """How many forward calls of attention have run on the kernels in this process, from any front
     end, thread or compiled graph. Compare it before and after to see that a model reaches them."""
-    return _call_count + _core.route_counts()["fused"]
+    return _call_count + _core.route_counts()["native"]
 
 
 def with_device(name: str, arguments: dict[str, Any], first: Any) -> dict[str, Any]:

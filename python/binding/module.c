@@ -3,7 +3,7 @@
 #include "arguments.h"
 #include "core/format_table.h"
 #include "huge_pages.h"
-#include "route.h"
+#include "route/route.h"
 #include "signals.h"
 
 #include <stddef.h>

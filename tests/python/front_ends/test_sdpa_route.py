@@ -222,6 +222,7 @@ LEFT = {
     "float64": lambda q, k, v: stock(q.double(), k.double(), v.double()),
     "wide heads": lambda q, k, v: stock(*(x[:, :, :3].repeat(1, 1, 1, 65) for x in (q, k, v))),
     "a learned mask": lambda q, k, v: stock(q, k, v, q[0, 0, :, :1].expand(-1, 128)),
+    "few queries": lambda q, k, v: stock(q[:, :, :3], k, v, dropout_p=0.5),
     "all dropped": lambda q, k, v: stock(q, k, v, dropout_p=1.0),
     "the math back end": sdpa_kernel(SDPBackend.MATH)(lambda *qkv: stock(*qkv, dropout_p=0.5)),
 }
@@ -278,6 +279,23 @@ def test_the_encoders_fast_path(mode, mask):
         with routing(*((0, 2) if mask == "padding" else (2, 0))):  # padding makes nested tensors
             assert torch.backends.mha.get_fastpath_enabled()
             assert_close(encoder(x, **options), wanted, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_the_fast_path_takes_any_strides_and_keeps_no_tensor(dtype, tokens):
+    module = nn.MultiheadAttention(16, 2, batch_first=True, dtype=dtype).eval()
+    module.in_proj_bias.data.normal_(), module.out_proj.bias.data.normal_()
+    module.out_proj.weight.data = module.out_proj.weight.data.T
+    x = torch.randn(tokens, 4, 20).to(dtype)[:, 1:, 4:].transpose(0, 1)
+    padding = torch.rand(3, tokens) < torch.tensor([[0], [0.5], [1]])
+    attend = partial(module, x, x, x, padding, need_weights=False)
+    with torch.no_grad():
+        wanted, users = attend(), x._use_count()
+        with routing(*((0, 1) if dtype == torch.float64 else (1, 0))):
+            found = attend()
+    assert_close(found, wanted, equal_nan=True, atol=16 * torch.finfo(dtype).eps, rtol=0)
+    assert (found[0]._use_count(), x._use_count()) == (1, users)
 
 
 def test_attention_weights_are_left_to_the_fast_path():

@@ -1,8 +1,8 @@
 """Puts our kernels into PyTorch's dispatcher for as long as a route is open.
 
 Each takes the place of one of PyTorch's own, under the same key, and can call that one. So the
-dispatcher's tables keep their shape, and a compiler traces what it traces without us. The fused
-kernels are the extension's, and no Python lies on the way to them.
+dispatcher's tables keep their shape, and a compiler traces what it traces without us. The kernels
+of the common calls are the extension's, and no Python lies on the way to them.
 """
 
 import os
@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -18,11 +18,17 @@ from torch.autograd import forward_ad
 
 from ... import _core
 from ..._torch_private import TORCH_EXTENSION, destroy_library, in_forward_mode
-from . import _derivatives, _multi_head, _unfused
-from ._counts import Calls
+from . import _derivatives, _unfused
+from ._counts import Calls, count
 
-_SDPA = "scaled_dot_product_attention"
+_SDPA, _MULTI_HEAD = "scaled_dot_product_attention", "_native_multi_head_attention"
 _COMPOSITE, _TRANSFORMS = "CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"
+
+
+def _pass_on(host: Callable[..., Any], *arguments: Any) -> Any:
+    count(routed=False)
+    return host(*arguments)
+
 
 # The operator, the key to register for, a key under which PyTorch's kernel is found, and ours. Ours
 # takes PyTorch's as its first argument.
@@ -36,8 +42,7 @@ _KERNELS: list[_Kernel] = [
         _derivatives.fused_backward,
     ),
     (_SDPA, _TRANSFORMS, _TRANSFORMS, _derivatives.transformed_sdpa),
-    ("_native_multi_head_attention", "CPU", "CPU", _multi_head.dense),
-    ("_native_multi_head_attention", "NestedTensorCPU", "NestedTensorCPU", _multi_head.nested),
+    (_MULTI_HEAD, "NestedTensorCPU", "NestedTensorCPU", _pass_on),
 ]
 # This one would cost every call some Python, so it waits until a program opens a dual level.
 _DUAL_KERNEL: _Kernel = (_SDPA, _COMPOSITE, "CPU", _derivatives.dual_sdpa)
@@ -65,6 +70,20 @@ def _register(kernel: _Kernel) -> None:
         library.impl(name, function, key, with_keyset=True, allow_override=True)
 
 
+@cache
+def _name_pytorchs_multi_head() -> torch.library.Library:
+    """The extension hands calls on through this operator."""
+    library = torch.library.Library("bandattn", "FRAGMENT")
+    library.define(
+        "pytorch_multi_head(Tensor query, Tensor key, Tensor value, int width, int heads, "
+        "Tensor qkv_weight, Tensor qkv_bias, Tensor out_weight, Tensor out_bias, Tensor? mask, "
+        "bool need_weights, bool average_weights, int? mask_type) -> (Tensor, Tensor)"
+    )
+    kernel = torch.library.get_kernel(f"aten::{_MULTI_HEAD}", "CPU")
+    library.impl("pytorch_multi_head", kernel.call_boxed, "CPU", with_keyset=True)
+    return library
+
+
 @wraps(_enter_dual_level)
 def _enter_routed_dual_level() -> Any:
     with _lock:
@@ -78,6 +97,7 @@ def install() -> Calls:
     with _lock:
         for kernel in [*_KERNELS, _DUAL_KERNEL] if in_forward_mode() else _KERNELS:
             _register(kernel)
+        _name_pytorchs_multi_head()
         _core.open_route(os.fsencode(TORCH_EXTENSION))
         forward_ad.enter_dual_level = _enter_routed_dual_level
         _open_routes.append(calls := Calls())

@@ -24,6 +24,9 @@ from ..._torch_private import (
 from ._counts import count
 from ._derivatives import by_math, this_thread
 
+# With fewer queries, or fewer keys than channels, PyTorch's small matrices are the faster way.
+_MIN_QUERIES = 16
+
 
 class _Attention(torch.autograd.Function):
     """Ties the result of a finished forward call to its q, k and v."""
@@ -83,13 +86,19 @@ class _Weights(Tensor):
         return function(*call[0], **call[1])
 
 
+def _is_worth_taking(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if query.is_nested or key.is_nested or not query.ndim == key.ndim == value.ndim == 4:
+        return False
+    return query.shape[2] >= _MIN_QUERIES and key.shape[2] >= query.shape[3]
+
+
 def _is_ours(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, gqa: bool) -> bool:
     qkv = query, key, value
     if is_intercepted() or has_saved_tensor_hooks():
         return False
     if not (torch.backends.cuda.flash_sdp_enabled() and torch.backends.cuda.math_sdp_enabled()):
         return False  # the program has chosen a back end
-    if any(type(x) is not Tensor or not x.is_cpu or x.is_nested or x.ndim != 4 for x in qkv):
+    if any(type(x) is not Tensor or not x.is_cpu or x.is_nested for x in qkv):
         return False
     if mask is not None and (type(mask) is not Tensor or mask.requires_grad or mask.ndim < 2):
         return False
@@ -161,7 +170,8 @@ def math(
     ):
         results = None
         if (
-            _is_ours(query, key, value, attn_mask, enable_gqa)
+            _is_worth_taking(query, key, value)
+            and _is_ours(query, key, value, attn_mask, enable_gqa)
             and (0 < dropout_p < 1 or (dropout_p == 0 and query.shape[3] != value.shape[3]))
             and not (is_causal and attn_mask is not None)
             and dropout_mask is None

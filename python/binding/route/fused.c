@@ -1,51 +1,15 @@
-/* These kernels are in C because a Python one runs with cold caches between a model's matrix
- * products, and then takes longer than a short call's attention.
- *
- * Their results have PyTorch's strides, which compiled code asserts, and its LSE. So either library
- * can run the backward pass of the other's forward pass. */
+/* PyTorch's fused CPU attention and its backward pass. The results have PyTorch's strides, which
+ * compiled code asserts, and its LSE. So either library can run the backward pass of the other's
+ * forward pass. */
 #include "route.h"
 
 #include <math.h>
-#include <stdatomic.h>
-#include <string.h>
 
-#include "huge_pages.h"
-#include "tensors.h"
-#include "torch_abi.h"
+#include "../huge_pages.h"
+#include "torch_tensors.h"
 
-static torch_abi torch;
-static torch_library library;
-static atomic_bool is_open;
-
-/* Forward calls since the process began. `fused` are the routed ones that never met Python. */
-static atomic_llong routed, passed, fused;
-static _Thread_local long long counted_by_thread;
-
-static void count(bool was_routed) {
-    ++*(was_routed ? &routed : &passed);
-    counted_by_thread++;
-}
-
-/* ---- Tensors ---- */
-
-/* A type of 0 stands for any tensor that is not ours to read. */
-static bandattn_tensor view_of(torch_tensor tensor) {
-    bool defined = false;
-    int64_t rank, *shape, *strides;
-    int32_t type;
-    void *data;
-    if (!tensor || torch.is_defined(tensor, &defined) || !defined || torch.rank(tensor, &rank) ||
-        rank > 4 || torch.shape(tensor, &shape) || torch.strides(tensor, &strides) ||
-        torch.dtype(tensor, &type) || torch.data(tensor, &data))
-        return (bandattn_tensor){0};
-    const int32_t dtype = type == torch.float32()    ? BANDATTN_F32
-                          : type == torch.float16()  ? BANDATTN_F16
-                          : type == torch.bfloat16() ? BANDATTN_BF16
-                                                     : 0;
-    bandattn_tensor view = bandattn_tensor_of(data, dtype, (int32_t)rank, shape);
-    memcpy(view.stride, strides, (size_t)rank * sizeof *strides);
-    return view;
-}
+/* With fewer queries, most lanes of our backward kernel are idle, and PyTorch's is the faster. */
+enum { MIN_BACKWARD_QUERIES = 16 };
 
 static bandattn_tensor rows_of(torch_tensor tensor) { return tokens_first(view_of(tensor)); }
 
@@ -56,15 +20,7 @@ static bandattn_tensor rows_to_write(torch_tensor tensor) {
     return t;
 }
 
-/* Each of these two returns NULL if it fails. */
-static torch_tensor empty_like(torch_tensor tensor) {
-    torch_value stack[6] = {{NULL}}; /* the tensor, and five Nones */
-    const bool failed = torch.retain(tensor, &stack[0].tensor) ||
-                        torch.call("aten::empty_like", "", stack, TORCH_ABI_VERSION);
-    return failed ? NULL : stack[0].tensor;
-}
-
-/* (B, H, S, D), or (B, H, S) in f32, with each token's heads side by side. */
+/* (B, H, S, D), or (B, H, S) in f32, with each token's heads side by side. NULL on failure. */
 static torch_tensor empty_by_token(torch_tensor like, int64_t rank) {
     int64_t *shape;
     int32_t type = torch.float32();
@@ -74,15 +30,6 @@ static torch_tensor empty_by_token(torch_tensor like, int64_t rank) {
     torch_tensor result;
     return torch.empty(rank, shape, strides, type, torch.cpu(), -1, &result) ? NULL : result;
 }
-
-static void release(torch_tensor *tensors, int count) {
-    for (int n = 0; n < count; n++) {
-        if (tensors[n]) (void)torch.release(tensors[n]);
-        tensors[n] = NULL;
-    }
-}
-
-/* ---- The operators ---- */
 
 /* Both operators take their tensors, and then these. */
 typedef struct options {
@@ -106,7 +53,7 @@ static void finish(torch_value *stack, int tensors, torch_error failed, const to
     if (o.mask) release(o.mask, 1);
     if (o.mask) torch.free_optional((torch_value *)o.mask);
     if (o.scale) torch.free_optional((torch_value *)o.scale);
-    if (failed) torch.throw_unless(false, __func__, "bandattn", __LINE__, torch.last_error());
+    if (failed) throw_last_error();
     for (int n = 0; n < count; n++)
         stack[n].tensor = results[n];
 }
@@ -121,7 +68,7 @@ static bool describe(const torch_value *qkv, options o, bandattn_args *a, bandat
     const int32_t dtype = a->q.dtype;
     const bool is_mask = (a->mask.rank == 2 || a->mask.rank == 4) &&
                          (a->mask.dtype == dtype || a->mask.dtype == BANDATTN_F32);
-    return is_open && o.dropout == 0 && dtype && a->k.dtype == dtype && a->v.dtype == dtype &&
+    return route_is_open && o.dropout == 0 && dtype && a->k.dtype == dtype && a->v.dtype == dtype &&
            a->q.rank == 4 && a->k.rank == 4 && a->v.rank == 4 && a->v.shape[3] == a->k.shape[3] &&
            (!o.mask || is_mask);
 }
@@ -130,7 +77,7 @@ static bool attend(const torch_value *stack, options o, torch_tensor *results) {
     bandattn_args a;
     bandattn_band band;
     if (!describe(stack, o, &a, &band)) return false;
-    results[0] = empty_like(stack[0].tensor);
+    results[0] = call_operator("aten::empty_like", stack[0].tensor);
     results[1] = empty_by_token(stack[0].tensor, 3);
     a.out = rows_to_write(results[0]);
     a.lse = view_of(results[1]);
@@ -142,7 +89,7 @@ static bool attend(const torch_value *stack, options o, torch_tensor *results) {
 }
 
 /* q, k, v, options -> out, lse */
-static void fused_forward(torch_value *stack, uint64_t Py_UNUSED(in), uint64_t Py_UNUSED(out)) {
+void fused_forward(torch_value *stack, uint64_t Py_UNUSED(arguments), uint64_t Py_UNUSED(outputs)) {
     const options o = options_at(stack + 3);
     torch_tensor results[2] = {NULL};
     torch_error failed = 0;
@@ -152,15 +99,14 @@ static void fused_forward(torch_value *stack, uint64_t Py_UNUSED(in), uint64_t P
         failed = torch.fused_forward(stack[0].tensor, stack[1].tensor, stack[2].tensor, o.dropout,
                                      o.causal, o.mask, o.scale, &results[0], &results[1]);
     }
-    count(ran);
-    fused += ran;
+    count_native_call(ran);
     finish(stack, 3, failed, results, 2);
 }
 
 static bool differentiate(torch_value *stack, options o, torch_tensor *results) {
     bandattn_args a;
     bandattn_band band;
-    if (!describe(stack + 1, o, &a, &band)) return false;
+    if (!describe(stack + 1, o, &a, &band) || a.q.shape[1] < MIN_BACKWARD_QUERIES) return false;
     torch_tensor dense; /* dO is expanded after out.sum(), and the kernels gather that slowly */
     if (view_of(stack[0].tensor).rank == 4 && !view_of(stack[0].tensor).stride[3] &&
         !torch.clone(stack[0].tensor, &dense)) {
@@ -179,7 +125,8 @@ static bool differentiate(torch_value *stack, options o, torch_tensor *results) 
 }
 
 /* d_out, q, k, v, out, lse, options -> d_q, d_k, d_v */
-static void fused_backward(torch_value *stack, uint64_t Py_UNUSED(in), uint64_t Py_UNUSED(out)) {
+void fused_backward(torch_value *stack, uint64_t Py_UNUSED(arguments),
+                    uint64_t Py_UNUSED(outputs)) {
     const options o = options_at(stack + 6);
     torch_tensor results[3] = {NULL};
     torch_error failed = 0;
@@ -192,51 +139,3 @@ static void fused_backward(torch_value *stack, uint64_t Py_UNUSED(in), uint64_t 
     }
     finish(stack, 6, failed, results, 3);
 }
-
-/* ---- The extension's functions ---- */
-
-#define FUSED "_scaled_dot_product_flash_attention_for_cpu"
-
-/* Takes the path of torch._C. */
-static PyObject *open_route(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    const char *path;
-    if (!PyArg_ParseTuple(arguments, "y", &path)) return NULL;
-    if (!library) {
-        const char *missing = load_torch_abi(path, &torch);
-        if (missing)
-            return PyErr_Format(PyExc_ImportError, "a route needs %s, from torch 2.10 or later",
-                                missing);
-        if (torch.open_library("aten", "CPU", "bandattn", __LINE__, &library) ||
-            torch.add_kernel(library, FUSED, fused_forward, TORCH_ABI_VERSION) ||
-            torch.add_kernel(library, FUSED "_backward", fused_backward, TORCH_ABI_VERSION))
-            return PyErr_Format(PyExc_RuntimeError, "%s", torch.last_error());
-    }
-    is_open = true;
-    Py_RETURN_NONE;
-}
-
-/* Takes whether to remove the kernels. Those that stay hand each call on. */
-static PyObject *close_route(PyObject *Py_UNUSED(module), PyObject *removes) {
-    is_open = false;
-    if (library && removes == Py_True) {
-        (void)torch.close_library(library);
-        library = NULL;
-    }
-    Py_RETURN_NONE;
-}
-
-static PyObject *count_call(PyObject *Py_UNUSED(module), PyObject *was_routed) {
-    count(was_routed == Py_True);
-    Py_RETURN_NONE;
-}
-
-static PyObject *route_counts(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
-    return Py_BuildValue("{sLsLsLsL}", "routed", (long long)routed, "passed", (long long)passed,
-                         "fused", (long long)fused, "by_thread", counted_by_thread);
-}
-
-PyMethodDef route_methods[] = {{"open_route", open_route, METH_VARARGS, NULL},
-                               {"close_route", close_route, METH_O, NULL},
-                               {"count_call", count_call, METH_O, NULL},
-                               {"route_counts", route_counts, METH_NOARGS, NULL},
-                               {0}};

@@ -1,7 +1,7 @@
 /* The part of PyTorch's stable C ABI that a route uses, as of torch 2.10. It is looked up in the
  * running process, so the extension neither links PyTorch nor needs its headers. */
-#ifndef BINDING_TORCH_ABI_H
-#define BINDING_TORCH_ABI_H
+#ifndef BINDING_ROUTE_TORCH_ABI_H
+#define BINDING_ROUTE_TORCH_ABI_H
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -15,19 +15,20 @@ typedef int32_t torch_error; /* 0 is success */
 /* An argument or a result on an operator's stack. Whoever takes it from there owns it. */
 typedef union torch_value {
     torch_tensor tensor;
+    int64_t integer;
     double real;
     bool flag;
     union torch_value *optional; /* NULL for None */
 } torch_value;
 
-typedef void (*torch_kernel)(torch_value *stack, uint64_t arguments, uint64_t results);
+typedef void torch_kernel(torch_value *stack, uint64_t arguments, uint64_t results);
 
 /* X(our name, PyTorch's, the result, the parameters...) */
 #define TORCH_FUNCTIONS(X)                                                                      \
     X(open_library, "aoti_torch_library_init_impl", torch_error, const char *space,             \
       const char *key, const char *file, uint32_t line, torch_library *)                        \
     X(add_kernel, "torch_library_impl", torch_error, torch_library, const char *name,           \
-      torch_kernel, uint64_t version)                                                           \
+      torch_kernel *, uint64_t version)                                                         \
     X(close_library, "aoti_torch_delete_library_object", torch_error, torch_library)            \
     X(call, "torch_call_dispatcher", torch_error, const char *name, const char *overload,       \
       torch_value *stack, uint64_t version)                                                     \
@@ -47,6 +48,13 @@ typedef void (*torch_kernel)(torch_value *stack, uint64_t arguments, uint64_t re
       const int64_t *strides, int32_t dtype, int32_t device, int32_t index, torch_tensor *)     \
     X(retain, "aoti_torch_new_tensor_handle", torch_error, torch_tensor, torch_tensor *)        \
     X(clone, "aoti_torch_clone", torch_error, torch_tensor, torch_tensor *)                     \
+    X(undefined, "aoti_torch_new_uninitialized_tensor", torch_error, torch_tensor *)            \
+    X(as_strided, "aoti_torch__reinterpret_tensor", torch_error, torch_tensor, int64_t rank,    \
+      const int64_t *shape, const int64_t *strides, int64_t added_offset, torch_tensor *)       \
+    X(copy, "aoti_torch_copy_", torch_error, torch_tensor to, torch_tensor from,                \
+      int32_t non_blocking)                                                                     \
+    X(addmm, "aoti_torch_cpu_addmm_out", torch_error, torch_tensor out, torch_tensor bias,      \
+      torch_tensor a, torch_tensor b, double beta, double alpha)                                \
     X(release, "aoti_torch_delete_tensor_object", torch_error, torch_tensor)                    \
     X(fused_forward, "aoti_torch_cpu__scaled_dot_product_flash_attention_for_cpu", torch_error, \
       torch_tensor q, torch_tensor k, torch_tensor v, double dropout, int32_t causal,           \
@@ -64,8 +72,13 @@ typedef struct torch_abi {
     const char *(*last_error)(void);
 } torch_abi;
 
+extern torch_abi torch;
+
 /* Finds the functions through a library that is loaded and links PyTorch. Returns NULL, or the name
  * of what is missing. */
-const char *load_torch_abi(const char *path, torch_abi *torch);
+const char *load_torch_abi(const char *path);
+
+/* Throws the error of the last function that failed on this thread, as a C++ exception. */
+void throw_last_error(void);
 
 #endif
