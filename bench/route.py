@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from bandattn.compat import sdpa
@@ -29,6 +30,22 @@ def _train(batch: int, tokens: int) -> Run:
     return lambda: model(x).sum().backward()
 
 
+def _train_small_layer() -> Run:
+    model, x = nn.TransformerEncoderLayer(64, 4, batch_first=True), torch.randn(2, 100, 64)
+    return lambda: model(x).sum().backward()
+
+
+def _one_query() -> Run:
+    """all-MiniLM-L6-v2's shapes, where attention is the smallest share of the time."""
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH}
+    config = transformers.BertConfig(num_hidden_layers=6, num_attention_heads=12, **sizes)
+    return partial(torch.no_grad()(transformers.BertModel(config).eval()), torch.arange(8)[None])
+
+
+def _bare_call() -> Run:
+    return partial(nn.functional.scaled_dot_product_attention, *torch.randn(3, 1, HEADS, 16, 64))
+
+
 def _routed(run: Run) -> float:
     with sdpa.route() as calls:
         seconds = seconds_per_call(run)
@@ -51,6 +68,9 @@ def speedups(rounds: int) -> Iterator[tuple[str, float]]:
         "training with dropout, 2 x 128 tokens": _train(2, 128),
         "training with dropout, 1 x 256 tokens": _train(1, 256),
         "training with dropout, 1 x 1,024 tokens": _train(1, 1024),
+        "training one layer of width 64, 2 x 100 tokens": _train_small_layer(),
+        "MiniLM's shapes, 1 x 8 tokens": _one_query(),
+        "SDPA alone, 1 x 16 tokens": _bare_call(),
     }
     for name, run in runs.items():
         times = alternate({"stock": timed(run), "routed": partial(_routed, run)}, rounds)

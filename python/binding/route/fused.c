@@ -31,6 +31,14 @@ static torch_tensor empty_by_token(torch_tensor like, int64_t rank) {
     return torch.empty(rank, shape, strides, type, torch.cpu(), -1, &result) ? NULL : result;
 }
 
+/* Most models' queries are tokens first, for which the dispatcher is a detour. */
+static torch_tensor empty_like(torch_tensor query, const bandattn_tensor *rows) {
+    const bandattn_tensor dense = bandattn_tensor_of(NULL, 0, 4, rows->shape);
+    return memcmp(dense.stride, rows->stride, sizeof dense.stride)
+               ? call_operator("aten::empty_like", query)
+               : empty_by_token(query, 4);
+}
+
 /* Both operators take their tensors, and then these. */
 typedef struct options {
     double dropout;
@@ -77,7 +85,7 @@ static bool attend(const torch_value *stack, options o, torch_tensor *results) {
     bandattn_args a;
     bandattn_band band;
     if (!describe(stack, o, &a, &band)) return false;
-    results[0] = call_operator("aten::empty_like", stack[0].tensor);
+    results[0] = empty_like(stack[0].tensor, &a.q);
     results[1] = empty_by_token(stack[0].tensor, 3);
     a.out = rows_to_write(results[0]);
     a.lse = view_of(results[1]);

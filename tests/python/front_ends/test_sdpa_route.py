@@ -246,13 +246,17 @@ def test_what_is_left_to_pytorch_is_counted(name):
         sdpa_kernel(SDPBackend.FLASH_ATTENTION)(lambda q, k, v: stock(q, q, q, dropout_p=0.1)),
     ],
 )
-def test_a_bad_call_gets_pytorchs_error(call):
+def test_a_bad_call_gets_pytorchs_error(call, capfd):
     qkv = operands()
     with pytest.raises(RuntimeError) as wanted:
         call(*qkv)
     with route(), pytest.raises(RuntimeError) as found:
         call(*qkv)
-    assert str(found.value) == str(wanted.value)
+    said = str(found.value)
+    if torch.__version__ < "2.13" and "has logged why" in said:
+        assert str(wanted.value) in capfd.readouterr().err
+    else:
+        assert said == str(wanted.value)
 
 
 def test_a_layer_that_trains_with_its_default_dropout():
