@@ -35,7 +35,7 @@ def build(request, tmp_path_factory):
     includes = [
         f"-I{x}" for x in (ROOT / "include", ROOT / "src", dlpack, sysconfig.get_path("include"))
     ]
-    sources = ROOT.glob("python/binding/*.c")
+    sources = ROOT.glob("python/binding/**/*.c")
     library = ROOT / "build" / request.param / "tests/c/gpu/libbandattn_on_emulator.a"
     flags = ["-shared", "-fPIC", "-fopenmp", "-Wl,--exclude-libs,ALL", "-lstdc++", "-lm"]
     subprocess.run(["cc", *includes, *sources, library, *flags, "-o", path], check=True)
