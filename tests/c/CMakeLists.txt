@@ -71,15 +71,18 @@ endif()
 
 # A GPU or Windows build leaves the CPU's emulated kernels to the plain one.
 if(bandattn_x86 AND BANDATTN_AVX512 AND NOT WIN32 AND NOT BANDATTN_CUDA AND NOT BANDATTN_HIP)
-  bandattn_kernels(bandattn_soft_avx512 avx512 VEC AVX512 FLAGS -O1)
-  bandattn_kernels(bandattn_soft_amx amx VEC AVX512 FLAGS -O1
+  # The compiler turns the software instructions' loops into AVX2, without which they are skipped.
+  set(soft_flags ${avx2} -DBA_COMPACT $<$<CONFIG:Release>:-O2>)
+  bandattn_kernels(bandattn_soft_avx512 avx512 VEC AVX512 FLAGS ${soft_flags})
+  bandattn_kernels(bandattn_soft_amx amx VEC AVX512 FLAGS ${soft_flags}
                    SOURCES backward/backward_amx.c backward/backward_avx512_bf16.c decode/decode_avx512_bf16.c
                            prefill/prefill_amx.c prefill/prefill_avx512_bf16.c)
   target_include_directories(bandattn_soft_avx512 BEFORE PRIVATE emulation)
   target_include_directories(bandattn_soft_amx BEFORE PRIVATE emulation)
   # clang-tidy already reads these sources, with the real instructions.
   set_target_properties(bandattn_soft_avx512 bandattn_soft_amx PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
-  add_library(soft_cpu OBJECT emulation/amx.c)
+  add_library(soft_cpu OBJECT emulation/amx.c emulation/cpu.c)
+  set_source_files_properties(emulation/amx.c PROPERTIES COMPILE_OPTIONS "${avx2}")
   bandattn_library(bandattn_emulated STATIC
     bandattn_common bandattn_no_gpu soft_cpu
     bandattn_portable bandattn_avx2 bandattn_soft_avx512 bandattn_soft_amx)
@@ -88,7 +91,7 @@ if(bandattn_x86 AND BANDATTN_AVX512 AND NOT WIN32 AND NOT BANDATTN_CUDA AND NOT 
     add_program(${name}_emulated emulated $<TARGET_OBJECTS:objects_${name}>)
   endforeach()
   add_vec_test(avx512 BA_CPU_AVX512 bandattn_cpu)
-  add_vec_test(soft_avx512 0 soft_cpu)
+  add_vec_test(soft_avx512 BA_CPU_AVX2 soft_cpu)
 
   # The shipped binary on older CPUs. The sanitizers' shadow memory does not fit under qemu.
   find_program(QEMU qemu-x86_64)

@@ -1,5 +1,4 @@
-/* A CPU with every feature, in place of src/runtime/cpu.c: the tile
- * registers, and the rule by which Linux grants them. */
+/* AMX's tile registers, and the rule by which Linux grants them. */
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,8 +15,6 @@ static _Thread_local struct {
     uint8_t lines[16];
 } config;
 static _Thread_local __m512 tiles[TILES][MAX_LINES];
-
-ba_features ba_cpu_detect(void) { return UINT32_MAX; }
 
 bool ba_cpu_request_amx(void) {
     stack_t stack;

@@ -6,8 +6,7 @@
 
 #include "core/dtype.h"
 
-/* Not inlined: the kernels unroll far, and would take minutes to compile. */
-#define SOFT static __attribute__((noinline, unused))
+#define SOFT static inline __attribute__((unused))
 #define LANES(n) for (int i = 0; i < (n); i++)
 
 typedef union {

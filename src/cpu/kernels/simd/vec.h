@@ -18,8 +18,14 @@
 
 #include "core/dtype.h"
 
+/* Builds that only test the kernels' logic define BA_COMPACT, and compile many times as fast. */
+#ifdef BA_COMPACT
+#define INLINE static inline __attribute__((unused))
+#define UNROLL
+#else
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 #if defined(BA_VEC_AVX512)
 #include "cpu/kernels/simd/vec_avx512.h"
