@@ -18,7 +18,8 @@ _ML_DTYPES = {"bfloat16": 3, "float8_e4m3fn": 10, "float8_e5m2": 11}
 
 FORWARD_MODE = (
     "bandattn has no forward-mode derivative (jvp, jacfwd, hessian, dual tensors): use vjp, jacrev "
-    "or grad. Under sdpa.route(), PyTorch takes such calls"
+    "or grad. PyTorch's own SDPA has one under sdpa.route(), and so has a transformers model with "
+    'attn_implementation="eager"'
 )
 
 

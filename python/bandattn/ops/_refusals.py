@@ -15,7 +15,8 @@ def refuse_forward_mode(ctx: Any, *grad_inputs: Any) -> NoReturn:
 def refuse_second_derivative(ctx: Any, *grad_outputs: Any) -> NoReturn:
     raise NotImplementedError(
         "bandattn has no second derivative: attention_backward cannot be differentiated. "
-        "Under sdpa.route(), PyTorch computes it"
+        "PyTorch's own SDPA has one under sdpa.route(), and so has a transformers model with "
+        'attn_implementation="eager"'
     )
 
 

@@ -32,11 +32,13 @@ static bool has_shape(torch_tensor tensor, int32_t dtype, int64_t rows, int64_t 
            t.shape[1] == columns;
 }
 
-static bool is_known_mask(const torch_value *stack) {
+static bool is_known_mask(const torch_value *stack, const bandattn_tensor *x) {
     if (!stack[MASK].optional) return true;
     const int64_t type = stack[MASK_TYPE].optional ? stack[MASK_TYPE].optional->integer : 0;
-    const int32_t rank = view_of(stack[MASK].optional->tensor).rank;
-    return (type == KEY_PADDING && rank == 2) || (type == PER_SCORE && rank == 4);
+    const bandattn_tensor mask = view_of(stack[MASK].optional->tensor);
+    return (type == KEY_PADDING && mask.rank == 2 && mask.shape[0] == x->shape[0] &&
+            mask.shape[1] == x->shape[1]) ||
+           (type == PER_SCORE && mask.rank == 4);
 }
 
 /* Self-attention without its weights, with arguments that PyTorch would take. */
@@ -49,7 +51,7 @@ static bool is_ours(const torch_value *stack, const bandattn_tensor *x) {
            width % heads == 0 && has_shape(stack[QKV_WEIGHT].tensor, x->dtype, 3 * width, width) &&
            has_shape(stack[QKV_BIAS].tensor, x->dtype, 3 * width, 0) &&
            has_shape(stack[OUT_WEIGHT].tensor, x->dtype, width, width) &&
-           has_shape(stack[OUT_BIAS].tensor, x->dtype, width, 0) && is_known_mask(stack);
+           has_shape(stack[OUT_BIAS].tensor, x->dtype, width, 0) && is_known_mask(stack, x);
 }
 
 static torch_error as_matrix(torch_tensor tensor, int64_t rows, int64_t columns, int64_t row_stride,

@@ -210,6 +210,31 @@ def test_the_inputs_of_dropout_may_be_overwritten_or_come_from_inference():
     assert_close(found, wanted, atol=5e-5, rtol=5e-5)
 
 
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_lazily_negated_tensors(dropout):
+    qkv, results = operands(kv_heads=4), []
+    for context in (routing(2, 0), nullcontext()):
+        torch.manual_seed(1)
+        with context:
+            untracked = stock(*(torch._neg_view(x.detach()) for x in qkv), dropout_p=dropout)
+            out = stock(*qkv, dropout_p=dropout)
+            results.append(
+                [untracked, torch.autograd.grad(out, qkv, torch._neg_view(out.detach()))]
+            )
+    assert_close(*results, atol=2e-5, rtol=2e-5)
+
+
+def test_a_gradient_that_is_undefined_stays_so():
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, d: None)
+
+    q, k, v = operands(kv_heads=4)
+    with routing(1, 0):
+        Stop.apply(stock(q, k, v, dropout_p=0.1)).sum().backward()
+    assert q.grad is None
+
+
 class Subclass(torch.Tensor):
     pass
 

@@ -60,6 +60,13 @@ def test_a_users_4d_mask(family):
     assert_close(ours(tokens, attention_mask=keeps).logits, wanted)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_float64_model(family):
+    batch = padded_batch("right")
+    eager, ours = (model.double()(**batch).logits for model in language_models(family))
+    assert_close(ours, eager)
+
+
 def test_a_mask_function_that_is_not_a_band():
     logits = []
     for model in language_models("llama"):

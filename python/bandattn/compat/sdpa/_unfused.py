@@ -33,20 +33,23 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: dict[str, Any], *qkv: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.options = {name: call[name] for name in ("causal", "scale", "dropout")}
         ctx.save_for_backward(call["mask"], call["dropout_mask"], call["out"], call["lse"], *qkv)
         out: Tensor = call["out"].clone()  # the program may write to it, as it may to PyTorch's
         return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> Any:
+    def backward(ctx: Any, d_out: Tensor | None) -> Any:
+        if d_out is None:
+            return None, None, None, None
         mask, keep, out, lse, *qkv = ctx.saved_tensors
         call = dict(ctx.options, mask=mask, dropout_mask=keep, out=out, lse=lse)
         if not (torch.is_grad_enabled() or is_intercepted() or torch.compiler.is_compiling()):
             q, k, v = qkv
             d_q, d_k, d_v = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
             with suppress(ValueError, TypeError):  # d_out is batched, say, and has no memory
-                d_rows = d_out if d_out.stride(-1) == 1 else d_out.contiguous()
+                d_rows = d_out.resolve_neg() if d_out.stride(-1) == 1 else d_out.contiguous()
                 _core.sdpa_backward(
                     dict(call, q=q, k=k, v=v, d_out=d_rows, d_q=d_q, d_k=d_k, d_v=d_v)
                 )
@@ -130,7 +133,7 @@ def _attend(given: Sequence[Tensor], call: dict[str, Any]) -> tuple[Tensor, Tens
 
     # PyTorch works on copies in f32, so the program is free to write to its own tensors.
     q, k = query.to(torch.float32, copy=True), key.to(torch.float32, copy=True)
-    qkv = q, k, v = q, k, value.to(torch.float32, copy=trains)
+    qkv = q, k, v = q, k, value.to(torch.float32, copy=trains).resolve_neg()
     call.update(q=q, k=k, v=v, mask=_copy_of_mask(call["mask"]))
     if call["dropout"]:
         keep = out.new_empty((*rows, k.shape[2]), dtype=torch.bool)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ... import attention, merge
+from ... import attention, merge, reference
 from ..._arguments import MAX_HEAD_SIZE
 from ..._arrays import random_seed
 from ._batching import is_continuous_batching, packed_operands
@@ -51,14 +51,20 @@ def _selection(
     return options
 
 
+def _attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
+    """The kernels have no float64, which people use to check gradients."""
+    function: Callable[..., Any] = reference if q.dtype == torch.float64 else attention
+    return function(q, k, v, **options)
+
+
 def _attend(
     q: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, options: Options
 ) -> Tensor:
     k, v, options = operands(key, value, options)
     if sinks is None or sinks.ndim < 4:
-        return attention(q, k, v, sinks=sinks, **options)
+        return cast(Tensor, _attention(q, k, v, sinks=sinks, **options))
     # A sink logit for each token, (B, H, Sq, 1), is a partial result whose output is zero.
-    out, lse = attention(q, k, v, return_lse=True, **options)
+    out, lse = _attention(q, k, v, return_lse=True, **options)
     logits = sinks[..., 0].float().expand_as(lse)
     return merge([out, out.new_zeros(()).expand_as(out)], [lse, logits])[0]
 
@@ -67,7 +73,7 @@ def _attend_as_eager(q: Tensor, key: Tensor, value: Tensor, options: Options) ->
     """An additive mask hides a key by the lowest finite number. So under it, a query that sees no
     key gives every key the same weight, where ours and SDPA's result is zero."""
     k, v, in_place = operands(key, value, options)
-    out, lse = attention(q, k, v, return_lse=True, **in_place)
+    out, lse = _attention(q, k, v, return_lse=True, **in_place)
     sees_none = lse.isneginf().transpose(1, 2)
     if can_read_values() and not sees_none.any():
         return cast(Tensor, out)
@@ -129,7 +135,7 @@ def attention_forward(
                 'not fit continuous batching: load with attn_implementation="sdpa"'
             )
         k, v, form = packed_operands(module, key, value, keywords)
-        return attention(q[0], k, v, sinks=sinks, **options, **form)[None], None
+        return _attention(q[0], k, v, sinks=sinks, **options, **form)[None], None
 
     options |= visible_keys(module, attention_mask, (batch, q_size, key.shape[2]), keywords)
     if selection and not is_known_to_be_zero(options.get("kv_origin", 0)):
