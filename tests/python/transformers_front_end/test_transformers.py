@@ -62,9 +62,11 @@ def test_a_users_4d_mask(family):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_a_float64_model(family):
+    """Eager attention's softmax is in f32, where it gives NaN for a row that sees no key."""
     batch = padded_batch("right")
     eager, ours = (model.double()(**batch).logits for model in language_models(family))
-    assert_close(ours, eager)
+    assert ours.isfinite().all()
+    assert_close(ours[:2], eager[:2])
 
 
 def test_a_mask_function_that_is_not_a_band():
