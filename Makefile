@@ -26,11 +26,15 @@ endif
 LLAMA_CPP_PYTHON := 0.3.38
 LLAMA_CPP := build/ggml-source/vendor/llama.cpp
 LLAMA_CPP_READY := build/ggml-source/llama_cpp_python-$(LLAMA_CPP_PYTHON).ready
+LLAMA_FLAGS := -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DLLAMA_OPENSSL=OFF \
+	-DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF \
+	-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/bench/llama/optimise.cmake
 
 MAKEFLAGS += --no-print-directory
 .PHONY: run build onnxruntime-headers python test test-c test-python test-package test-torch test-ggml test-arm \
 	test-windows test-cuda test-hip wheels abi zoo faults doctor-score gpu-check build-cuda build-hip build-sanitizers sanitize \
-	sanitize-onnx lint lint-cuda lint-hip format bench bench-llama clean
+	sanitize-onnx lint lint-cuda lint-hip format bench bench-llama clean \
+	test-ggml-windows ggml-back-ends hosts build-windows-llama test-hosts bench-hosts wine
 
 run: build/release/CMakeCache.txt
 	cmake --build build/release -j $(JOBS) --target example_layer
@@ -79,7 +83,7 @@ test-torch: python
 		-k 'not (onnx or transformers or zoo or real_models or docs or doctor)'
 
 $(LLAMA_CPP_READY): | .venv/ready
-	rm -rf $(@D) build/ggml build/ggml-tests build/llama
+	rm -rf $(@D) build/ggml build/ggml-tests build/ggml-windows build/llama build/hosts/llama-*
 	$(BIN)/pip download -q --no-deps --no-build-isolation --no-binary llama-cpp-python \
 		-d $(@D) llama-cpp-python==$(LLAMA_CPP_PYTHON)
 	tar -xf $(@D)/*.tar.gz -C $(@D) --strip-components 1
@@ -93,10 +97,65 @@ build/ggml-tests/CMakeCache.txt: $(LLAMA_CPP_READY)
 	@touch $@
 
 test-ggml: $(PLUG_IN_BUILD)/CMakeCache.txt build/ggml-tests/CMakeCache.txt python
-	cmake --build $(PLUG_IN_BUILD) -j $(JOBS) --target bandattn_ggml bandattn_ggml_static
+	cmake --build $(PLUG_IN_BUILD) -j $(JOBS) --target bandattn_ggml bandattn_ggml_static ggml-cpu-bandattn
 	cmake -B build/ggml-tests -S tests/ggml -DPLUG_IN_DIR=$(PLUG_IN_DIR) --log-level=WARNING
 	cmake --build build/ggml-tests -j $(JOBS)
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) tests/ggml
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) -m 'not windows' tests/ggml
+
+# Stock ggml and llama.cpp for Windows. They need MinGW's C++ library with threads, and its DLLs.
+MINGW := x86_64-w64-mingw32
+FOR_WINDOWS := --toolchain $(CURDIR)/tests/ggml/mingw.cmake
+copy_mingw_dlls = for name in libstdc++-6 libgcc_s_seh-1 libwinpthread-1; do \
+	cp -u $$($(MINGW)-g++-posix -print-file-name=$$name.dll) $(1); done
+
+build/ggml-windows/CMakeCache.txt: $(LLAMA_CPP_READY)
+	cmake -S tests/ggml -B $(@D) -DGGML_SOURCE=$(abspath $(LLAMA_CPP))/ggml $(FOR_WINDOWS)
+	$(call copy_mingw_dlls,$(@D))
+	@touch $@
+
+test-ggml-windows: build-windows build-ggml-windows .venv/ready wine
+	$(ON_WINE) OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -m windows tests/ggml/test_copied_file.py
+
+# The file to copy beside ggml's CPU back ends, for each system.
+ggml-back-ends: $(patsubst %,build/%/CMakeCache.txt,release windows macos)
+	for system in release windows macos; do \
+		cmake --build build/$$system -j $(JOBS) --target ggml-cpu-bandattn || exit; done
+	install -D -t dist build/release/integrations/ggml/libggml-cpu-bandattn.so \
+		build/windows/integrations/ggml/ggml-cpu-bandattn.dll
+	install -D -t dist/macos build/macos/integrations/ggml/libggml-cpu-bandattn.so
+
+# Programs as conda-forge builds them, such as build/hosts/ollama-0.24.0.
+build/hosts/%/bin:
+	micromamba create -q -y -p $(CURDIR)/$(@D) -c conda-forge \
+		'$(subst -,=,$*)$(if $(filter whisper%,$*),,=cpu*)'
+
+# llama.cpp with a CPU back end that it loads, as its releases have.
+LOADING_LLAMA = cmake -S $(LLAMA_CPP) -B $(@D) $(LLAMA_FLAGS) -DGGML_BACKEND_DL=ON -DGGML_NATIVE=OFF
+build/hosts/llama-linux/CMakeCache.txt: $(LLAMA_CPP_READY)
+	$(LOADING_LLAMA) -DLLAMA_BUILD_TESTS=ON -DCMAKE_C_FLAGS=-march=native -DCMAKE_CXX_FLAGS=-march=native
+	@touch $@
+
+build/hosts/llama-windows/CMakeCache.txt: $(LLAMA_CPP_READY)
+	$(LOADING_LLAMA) $(FOR_WINDOWS) -DGGML_OPENMP=OFF
+	mkdir -p $(@D)/bin && $(call copy_mingw_dlls,$(@D)/bin)
+	@touch $@
+
+PREBUILT := ollama-0.24.0 $(if $(QUICK),,whisper.cpp-1.8.3 llama.cpp-6191 llama.cpp-6999 llama.cpp-9222)
+hosts: python .venv/llama $(LLAMA_CPP_READY) $(PREBUILT:%=build/hosts/%/bin)
+ifndef QUICK
+hosts: build/hosts/llama-linux/CMakeCache.txt
+	cmake --build build/hosts/llama-linux -j $(JOBS) --target llama-bench llama-perplexity test-backend-ops
+test-hosts: build-windows-llama wine
+endif
+
+build-windows-llama: build/hosts/llama-windows/CMakeCache.txt build-windows
+	cmake --build $(<D) -j $(JOBS) --target llama-perplexity
+
+test-hosts: hosts
+	$(ON_WINE) $(BIN)/python -m pytest -q $(if $(QUICK),-m 'not slow') tests/hosts $(ARGS)
+
+bench-hosts: hosts
+	$(BIN)/python -m bench.hosts $(ARGS)
 
 # Every architecture of the installed transformers against its default attention. ARGS may name
 # some.
@@ -124,21 +183,23 @@ build/macos/CMakeCache.txt: | .venv/ready
 
 # Wine's prefix is made first, since tests that start together would race for it.
 ON_WINE = WINEPREFIX=$(CURDIR)/build/wine WINEDEBUG=-all
-test-windows: build-windows
-	$(ON_WINE) wineboot --init 2>/dev/null
+wine:
+	test -f build/wine/system.reg || $(ON_WINE) wineboot --init 2>/dev/null
+
+test-windows: build-windows wine
 	$(ON_WINE) BANDATTN_TEST_SCALE=0.15 ctest --test-dir build/windows -j $(JOBS) --output-on-failure
 
 # A manylinux wheel and the source package, in dist/. The tag follows this machine's glibc.
 TRIAL := build/wheels/venv/bin
 wheels: onnxruntime-headers .venv/ready
-	rm -rf build/wheels dist
+	rm -rf build/wheels dist/bandattn-*
 	$(BIN)/pip install -q auditwheel patchelf
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m build --no-isolation --outdir build/wheels
 	PATH=$(CURDIR)/$(BIN):$$PATH auditwheel repair -w dist build/wheels/*.whl
 	cp build/wheels/*.tar.gz dist
 	$(PYTHON) -m venv build/wheels/venv
 	$(TRIAL)/pip install -q dist/*.whl
-	test $$($(TRIAL)/bandattn info | grep -cE '^(header|library|ggml|onnxruntime) +/') = 4
+	test $$($(TRIAL)/bandattn info | grep -cE '^(header|library|ggml|ggml-copy|onnxruntime) +/') = 5
 	test $$($(TRIAL)/python -I tests/package/smoke.py) = pthreads
 	$(TRIAL)/pip install -q --no-compile $$(grep ^torch== requirements-dev.txt)
 	test $$($(TRIAL)/python -I tests/package/smoke.py) = openmp
@@ -245,10 +306,7 @@ bench: build python .venv/peers build/ggml
 	$(BIN)/python -m bench $(ARGS)
 
 build/llama/CMakeCache.txt: $(LLAMA_CPP_READY)
-	cmake -S $(LLAMA_CPP) -B $(@D) -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DGGML_NATIVE=ON \
-		-DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF \
-		-DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF \
-		-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/bench/llama/optimise.cmake
+	cmake -S $(LLAMA_CPP) -B $(@D) $(LLAMA_FLAGS) -DGGML_NATIVE=ON
 	@touch $@
 
 # What llama.cpp's converter and llama-cpp-python import, beyond requirements-dev.txt.

@@ -32,7 +32,7 @@ print(model(sys.argv[3], max_tokens=4, temperature=0)["choices"][0]["text"])
 """
 
 
-def _prompt(n: int) -> str:
+def password_prompt(n: int) -> str:
     filler = "The grass is green, and the sky is blue. " * (5 + 4 * n)
     return (
         f'The password is "{PASSWORDS[n]}". Remember it: the password is "{PASSWORDS[n]}".\n'
@@ -40,23 +40,27 @@ def _prompt(n: int) -> str:
     )
 
 
-def _request(port: int, path: str, body: object = None) -> Any:
+def request(port: int, path: str, body: object = None) -> Any:
     with closing(HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
         connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
         return json.load(connection.getresponse())
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return int(unused.getsockname()[1])
+
+
 def _is_up(port: int) -> bool:
     with suppress(ConnectionError):
-        return bool(_request(port, "/health").get("status") == "ok")
+        return bool(request(port, "/health").get("status") == "ok")
     return False
 
 
 @contextmanager
 def _server(args: Namespace, ours: bool) -> Iterator[int]:
     """Yields its port. It is ended as Ctrl-C would end it, and must then exit cleanly."""
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
+    port = free_port()
     options = ["--host", "127.0.0.1", "--port", port, "-np", SLOTS, "--kv-unified", "-c", 2048]
     options += ["-fa", "on", "-ctk", args.cache, "-ctv", args.cache, "--offline"]
     words = launch(command("llama-server", args.threads, *options), ours)
@@ -76,10 +80,11 @@ def _server(args: Namespace, ours: bool) -> Iterator[int]:
 
 def _answers(args: Namespace, ours: bool) -> list[str]:
     bodies = [
-        {"prompt": _prompt(n), "n_predict": 8, "temperature": 0} for n in range(len(PASSWORDS))
+        {"prompt": password_prompt(n), "n_predict": 8, "temperature": 0}
+        for n in range(len(PASSWORDS))
     ]
     with _server(args, ours) as port, ThreadPoolExecutor(len(bodies)) as pool:
-        replies = pool.map(lambda body: _request(port, "/completion", body), bodies)
+        replies = pool.map(lambda body: request(port, "/completion", body), bodies)
         return [reply["content"].partition('"')[0] for reply in replies]
 
 
@@ -95,7 +100,7 @@ def check_server(args: Namespace) -> Iterator[str]:
 def check_python(args: Namespace) -> Iterator[str]:
     """llama-cpp-python is all ctypes, so it runs from its source on the libraries built here."""
     environment = ["env", f"PYTHONPATH={SOURCE}", f"LLAMA_CPP_LIB_PATH={BIN}"]
-    client = [sys.executable, "-c", _CLIENT, str(MODEL), str(args.threads), _prompt(0)]
+    client = [sys.executable, "-c", _CLIENT, str(MODEL), str(args.threads), password_prompt(0)]
     answer = run([*environment, *client], ours=True).stdout.partition('"')[0].strip()
     print(f"llama-cpp-python: the answer is {'right' if answer == PASSWORDS[0] else 'wrong'}")
     if answer != PASSWORDS[0]:

@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "build/ggml-source"  # of llama-cpp-python
 BIN = ROOT / "build/llama/bin"
 MODEL_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODEL = ROOT / "build/llama/SmolLM2-135M-Instruct-q8_0.gguf"
+MODEL = ROOT / "build/models/SmolLM2-135M-Instruct-q8_0.gguf"
 
 Command = list[str | Path]
 
@@ -21,6 +21,7 @@ def convert_model() -> None:
 
     folder = snapshot_download(MODEL_NAME, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     converter = SOURCE / "vendor/llama.cpp/convert_hf_to_gguf.py"
+    MODEL.parent.mkdir(exist_ok=True)
     partial = MODEL.with_suffix(".tmp")
     run([sys.executable, converter, folder, "--outtype", "q8_0", "--outfile", partial], ours=False)
     partial.rename(MODEL)

@@ -1,11 +1,9 @@
-# libbandattn_ggml.so is preloaded, and libbandattn_ggml.a is linked into static and source builds.
-# Neither needs anything from ggml to build.
-if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
-  return()
-endif()
-
-add_library(bandattn_ggml_common OBJECT classify.c host.c node.c operator.c tally.c)
-target_include_directories(bandattn_ggml_common PUBLIC ${PROJECT_SOURCE_DIR}/include)
+# Three ways into ggml: a back end that is copied beside its own, on every system; and on Linux a
+# preload, and an archive for static and source builds. None needs anything from ggml to build.
+include_directories(${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+string(REPLACE runtime/os_ system_ system ${bandattn_os})
+add_library(bandattn_ggml_common OBJECT
+            classify.c host.c node.c operator.c report.c tally.c team.c ${system})
 
 # The plug-in runs on ggml's threads, and must not bring an OpenMP or GPU runtime into its host. So
 # it holds the library's objects with the one file that uses OpenMP compiled again without it.
@@ -15,24 +13,42 @@ list(TRANSFORM parts REPLACE ".+" "$<FILTER:$<TARGET_OBJECTS:\\0>,EXCLUDE,runtim
      OUTPUT_VARIABLE objects)
 list(APPEND objects $<TARGET_OBJECTS:bandattn_no_openmp> $<TARGET_OBJECTS:bandattn_ggml_common>)
 
-add_library(bandattn_ggml MODULE preload.c ${objects})
-target_include_directories(bandattn_ggml PRIVATE ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(bandattn_ggml PRIVATE Threads::Threads m ${CMAKE_DL_LIBS})
-target_link_options(bandattn_ggml PRIVATE
-                    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+function(add_module target exports)
+  add_library(${target} MODULE ${ARGN} ${objects})
+  target_compile_definitions(${target} PRIVATE BANDATTN_BUILDING)
+  target_link_libraries(${target} PRIVATE ${bandattn_system_links})
+  target_link_options(${target} PRIVATE
+    $<$<PLATFORM_ID:Linux>:LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/${exports}>)
+  if(SKBUILD)
+    install(TARGETS ${target} DESTINATION bandattn)
+  else()
+    install(TARGETS ${target} DESTINATION ${CMAKE_INSTALL_LIBDIR}${install_folder})
+  endif()
+  if(SKBUILD OR BANDATTN_PYTHON)
+    add_dependencies(_core ${target})
+  endif()
+  if(BANDATTN_PYTHON AND NOT SKBUILD)
+    add_custom_command(TARGET ${target} POST_BUILD COMMAND ${CMAKE_COMMAND} -E copy
+                       $<TARGET_FILE:${target}> ${PROJECT_BINARY_DIR}/python/bandattn)
+  endif()
+endfunction()
 
-if(SKBUILD)
-  install(TARGETS bandattn_ggml DESTINATION bandattn)
-  add_dependencies(_core bandattn_ggml)
+# In the prefix's lib/ itself, it would enter a ggml that is installed there unasked.
+set(install_folder /bandattn)
+add_module(ggml-cpu-bandattn back_end/exports.map back_end/graph.c back_end/hooks.c back_end/score.c)
+if(WIN32)
+  set_target_properties(ggml-cpu-bandattn PROPERTIES PREFIX "")
+endif()
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
   return()
 endif()
-if(BANDATTN_PYTHON)
-  add_dependencies(_core bandattn_ggml)
-  add_custom_command(TARGET bandattn_ggml POST_BUILD COMMAND ${CMAKE_COMMAND} -E copy
-                     $<TARGET_FILE:bandattn_ggml> ${PROJECT_BINARY_DIR}/python/bandattn)
-endif()
+set(install_folder "")
+add_module(bandattn_ggml exports.map preload.c)
 
-add_library(bandattn_ggml_static STATIC linked.c wrap.c ${objects})
-set_target_properties(bandattn_ggml_static PROPERTIES OUTPUT_NAME bandattn_ggml)
-install(TARGETS bandattn_ggml bandattn_ggml_static DESTINATION ${CMAKE_INSTALL_LIBDIR})
-install(FILES bandattn_ggml.h TYPE INCLUDE)
+if(NOT SKBUILD)
+  add_library(bandattn_ggml_static STATIC linked.c wrap.c ${objects})
+  set_target_properties(bandattn_ggml_static PROPERTIES OUTPUT_NAME bandattn_ggml)
+  install(TARGETS bandattn_ggml_static DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  install(FILES bandattn_ggml.h TYPE INCLUDE)
+endif()

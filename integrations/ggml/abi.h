@@ -20,8 +20,16 @@ enum { ABI_Q, ABI_K, ABI_V, ABI_MASK, ABI_SINKS, ABI_KV_ROWS, ABI_KNOWN_SOURCES,
 
 enum {
     ABI_MAX_THREADS = 512,
-    ABI_OBJECT_SIZE = 32 /* what ggml_tensor_overhead counts besides the tensor */
+    ABI_ALL_THREADS = -1, /* for a custom node */
+    ABI_STATUS_FAILED = -1
 };
+
+/* struct ggml_init_params */
+typedef struct abi_init_params {
+    size_t mem_size;
+    void *mem_buffer;
+    bool no_alloc;
+} abi_init_params;
 
 /* The op_params of a flash-attention node. */
 typedef struct abi_op_params {
@@ -31,7 +39,8 @@ typedef struct abi_op_params {
     int32_t unknown[11];
 } abi_op_params;
 
-/* struct ggml_tensor. Axis 0 is the innermost, and the strides `nb` count bytes. */
+/* The start of struct ggml_tensor, whose name has another length in some programs. Axis 0 is the
+ * innermost, and the strides `nb` count bytes. */
 typedef struct abi_tensor {
     int32_t type;
     void *unread_buffer;
@@ -43,17 +52,13 @@ typedef struct abi_tensor {
     const struct abi_tensor *src[ABI_SOURCES];
     void *unread_view[2];
     void *data;
-    char name[64];
-    void *unread_extra;
-    char unread_padding[8];
+    char name[1];
 } abi_tensor;
 
-/* struct ggml_compute_params. Thread `ith` of `nth` has its own, and all share `wdata`. */
+/* struct ggml_compute_params, which thread `ith` of `nth` gets. */
 typedef struct abi_params {
     int ith, nth;
-    size_t wsize;
-    void *wdata;
-    void *threadpool;
+    void *unread[3];
     bool use_ref;
 } abi_params;
 

@@ -21,7 +21,10 @@ static bool broadcasts_to(const abi_tensor *t, const abi_tensor *q) {
 
 static bool has_unknown_argument(const ba_ggml_host *host, const abi_tensor *node) {
     const abi_op_params *p = &node->op_params;
-    for (int i = host->has_kv_rows ? ABI_KNOWN_SOURCES : ABI_KV_ROWS; i < ABI_SOURCES; i++)
+    const int known = host->has_kv_rows ? ABI_KNOWN_SOURCES
+                      : host->has_sinks ? ABI_KV_ROWS
+                                        : ABI_SINKS;
+    for (int i = known; i < ABI_SOURCES; i++)
         if (node->src[i]) return true;
     for (size_t i = 0; i < sizeof p->unknown / sizeof *p->unknown; i++)
         if (p->unknown[i]) return true;
@@ -53,15 +56,11 @@ static bool has_known_options(const abi_tensor *node) {
                      mask->ne[0] >= ba_ggml_key_count(node) && mask->ne[1] >= q->ne[1]);
 }
 
-ba_ggml_outcome ba_ggml_classify(const ba_ggml_host *host, const abi_params *params,
-                                 const abi_tensor *node) {
-    if (host->mismatch) return BA_GGML_UNRECOGNISED;
-    if (params->use_ref) return BA_GGML_REFERENCE;
+ba_ggml_outcome ba_ggml_classify(const ba_ggml_host *host, const abi_tensor *node) {
     if (has_unknown_argument(host, node)) return BA_GGML_UNKNOWN_ARGUMENT;
     if (!node->src[ABI_Q] || !node->src[ABI_K] || !node->src[ABI_V]) return BA_GGML_UNKNOWN_LAYOUT;
     if (!is_cache_type(node->src[ABI_K]) || !is_cache_type(node->src[ABI_V]))
         return BA_GGML_OTHER_CACHE;
-    const bool known = has_known_operands(node) && has_known_options(node) &&
-                       params->nth <= ABI_MAX_THREADS && params->wsize >= sizeof(void *);
-    return known ? BA_GGML_TAKEN : BA_GGML_UNKNOWN_LAYOUT;
+    return has_known_operands(node) && has_known_options(node) ? BA_GGML_TAKEN
+                                                               : BA_GGML_UNKNOWN_LAYOUT;
 }

@@ -15,10 +15,9 @@
 #include "host.h"
 #include "tally.h"
 
-/* Says whether the node is understood whole. It reads no tensor's data, and is cheap enough for
- * every thread to reach the same answer alone. */
-ba_ggml_outcome ba_ggml_classify(const ba_ggml_host *host, const abi_params *params,
-                                 const abi_tensor *node);
+/* Says whether a node of a recognised host is understood whole. It reads no tensor's data, and is
+ * cheap enough for every thread to reach the same answer alone. */
+ba_ggml_outcome ba_ggml_classify(const ba_ggml_host *host, const abi_tensor *node);
 
 /* How bandattn takes a tensor of one of ggml's types. For any other type, `dtype` is 0. */
 typedef struct ba_ggml_type {

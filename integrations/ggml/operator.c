@@ -1,47 +1,27 @@
-/* Thread 0 plans while the others wait at a barrier, and then all take tasks from the plan. ggml
- * ends every node with a barrier of its own, so a node of one part costs one barrier here, as it
- * does in ggml's operator. */
+/* Thread 0 plans while the others wait, and then all take tasks from the plan. */
 #include "operator.h"
 
-#include <pthread.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
+#include <time.h>
 
-#include "node.h"
+#include "team.h"
 
-/* What thread 0 shares with its team. It belongs to that thread, which works on one graph at a
- * time, so graphs that run at once never meet. It only grows, and is freed when the thread ends. */
-typedef struct job {
-    size_t capacity; /* of `memory` */
-    const bandattn_context *context;
-    ba_ggml_parts parts;
-    bandattn_plan *plan;
-    _Alignas(float) char memory[]; /* the tables of the parts, then the library's workspace */
-} job;
+static int64_t nanoseconds_now(void) {
+    struct timespec now;
+    (void)timespec_get(&now, TIME_UTC);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
 
-static pthread_key_t job_key;
-static bool has_job_key;
-
-static void create_job_key(void) { has_job_key = pthread_key_create(&job_key, free) == 0; }
-
-/* The calling thread's job, with at least `size` bytes of memory. Growing drops its contents. */
-static job *reserve_job(size_t size, bandattn_error *error) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, create_job_key);
-    job *old = has_job_key ? pthread_getspecific(job_key) : NULL;
-    if (old && old->capacity >= size) return old;
+/* Growing drops the memory's contents. */
+static bool reserve(ba_ggml_team *team, size_t size, bandattn_error *error) {
+    if (team->capacity >= size) return true;
     const size_t capacity = size + size / 2; /* the cache grows as tokens are generated */
-    job *grown = has_job_key ? malloc(sizeof *grown + capacity) : NULL;
-    if (!grown || pthread_setspecific(job_key, grown) != 0) {
-        free(grown);
-        (void)snprintf(error->message, sizeof error->message, "no memory for %zu bytes", capacity);
-        return NULL;
-    }
-    free(old);
-    grown->capacity = capacity;
-    return grown;
+    free(team->memory);
+    team->memory = malloc(capacity);
+    team->capacity = team->memory ? capacity : 0;
+    (void)snprintf(error->message, sizeof error->message, "no memory for %zu bytes", capacity);
+    return team->memory;
 }
 
 /* One context for each thread count, kept for good. */
@@ -62,82 +42,109 @@ static const bandattn_context *context_for(int threads, bandattn_error *error) {
     return known;
 }
 
-static bandattn_status plan_part(job *j, int64_t part, bandattn_error *error) {
-    const size_t tables = ba_ggml_tables_size(j->parts.node);
-    bandattn_args args;
-    bandattn_band band;
-    ba_ggml_part_args(&j->parts, part, &args, &band);
-    args.workspace = j->memory + tables;
-    args.workspace_size = j->capacity - tables;
-    return bandattn_plan_attention(j->context, &args, &j->plan, error);
+static bool divide(ba_ggml_team *team, const abi_tensor *node, int threads, bandattn_error *error) {
+    team->context = context_for(threads, error);
+    if (!team->context || !reserve(team, ba_ggml_tables_size(node), error)) return false;
+    team->parts = ba_ggml_divide(node, team->memory);
+    return true;
 }
 
-/* Returns a job with the plan of the first part, once it is certain that every part will be taken.
- * The parts have the same shapes, so one workspace serves them all. */
-static job *plan_node(const abi_tensor *node, int threads, bandattn_error *error) {
-    const bandattn_context *context = context_for(threads, error);
-    const size_t tables = ba_ggml_tables_size(node);
-    job *j = context ? reserve_job(tables, error) : NULL;
-    if (!j) return NULL;
-    j->parts = ba_ggml_divide(node, j->memory);
+static bool check_parts(const ba_ggml_team *team, int64_t first, bandattn_error *error) {
+    for (int64_t part = first; part < team->parts.count; part++) {
+        bandattn_args args;
+        bandattn_band band;
+        ba_ggml_part_args(&team->parts, part, &args, &band);
+        if (bandattn_check(team->context, &args, error)) return false;
+    }
+    return true;
+}
 
+static bool plan_part(ba_ggml_team *team, int64_t part, bandattn_error *error) {
+    const size_t tables = ba_ggml_tables_size(team->parts.node);
+    bandattn_args args;
+    bandattn_band band;
+    ba_ggml_part_args(&team->parts, part, &args, &band);
+    args.workspace = team->memory + tables;
+    args.workspace_size = team->capacity - tables;
+    return bandattn_plan_attention(team->context, &args, &team->plan, error) == BANDATTN_OK;
+}
+
+/* Plans the first part, once it is certain that every part will be taken. The parts have the same
+ * shapes, so one workspace serves them all. */
+static bool plan_node(ba_ggml_team *team, const abi_tensor *node, int threads,
+                      bandattn_error *error) {
     bandattn_args args;
     bandattn_band band;
     uint64_t workspace;
-    ba_ggml_part_args(&j->parts, 0, &args, &band);
-    if (bandattn_workspace_size(context, &args, &workspace, error)) return NULL;
-    if (j->capacity < tables + workspace) {
-        j = reserve_job(tables + workspace, error);
-        if (!j) return NULL;
-        j->parts = ba_ggml_divide(node, j->memory);
-    }
-    j->context = context;
-    for (int64_t part = 1; part < j->parts.count; part++) {
-        ba_ggml_part_args(&j->parts, part, &args, &band);
-        if (bandattn_check(context, &args, error)) return NULL;
-    }
-    return plan_part(j, 0, error) == BANDATTN_OK ? j : NULL;
+    if (!divide(team, node, threads, error)) return false;
+    ba_ggml_part_args(&team->parts, 0, &args, &band);
+    if (bandattn_workspace_size(team->context, &args, &workspace, error)) return false;
+    const size_t size = ba_ggml_tables_size(node) + workspace;
+    if (team->capacity < size &&
+        !(reserve(team, size, error) && divide(team, node, threads, error)))
+        return false;
+    return check_parts(team, 1, error) && plan_part(team, 0, error);
 }
 
-/* Gives every thread the job, or NULL if the library refuses the node. ggml's work buffer is too
- * small to be the workspace, but it carries the pointer. */
-static job *share_job(const ba_ggml_host *host, const abi_params *params, const abi_tensor *node) {
-    void *shared;
-    if (params->ith == 0) {
-        bandattn_error error;
-        shared = plan_node(node, params->nth, &error);
-        memcpy(params->wdata, &shared, sizeof shared);
-        if (!shared) ba_ggml_note_refusal(error.message);
+static ba_ggml_team *lead(const abi_tensor *node, int threads) {
+    ba_ggml_team *team = ba_ggml_claim_team();
+    bandattn_error error;
+    bandattn_info info = BANDATTN_INFO_INIT;
+    team->start_time = nanoseconds_now();
+    if (plan_node(team, node, threads, &error) &&
+        !bandattn_get_info(team->context, &info, &error)) {
+        ba_ggml_count(BA_GGML_TAKEN, info.isa_name);
+    } else {
+        team->plan = NULL;
+        ba_ggml_count(BA_GGML_REFUSED, error.message);
     }
-    host->barrier(params->threadpool);
-    memcpy(&shared, params->wdata, sizeof shared);
-    /* ggml's operator writes to that buffer at once, so all must have read it first. */
-    if (!shared) host->barrier(params->threadpool);
-    return shared;
+    ba_ggml_open_team(team, node, threads);
+    return team;
 }
 
-static void run_job(const ba_ggml_host *host, const abi_params *params, job *j) {
-    const int64_t parts = j->parts.count;
-    bandattn_run_plan(j->plan, params->ith, NULL);
-    for (int64_t part = 1; part < parts; part++) {
-        host->barrier(params->threadpool);
-        if (params->ith == 0) plan_part(j, part, NULL); /* plan_node has checked it */
-        host->barrier(params->threadpool);
-        bandattn_run_plan(j->plan, params->ith, NULL);
+static void run_parts(ba_ggml_team *team, int thread) {
+    bandattn_run_plan(team->plan, thread, NULL);
+    for (int64_t part = 1; part < team->parts.count; part++) {
+        ba_ggml_barrier(team);
+        if (thread == 0) plan_part(team, part, NULL); /* plan_node has checked it */
+        ba_ggml_barrier(team);
+        bandattn_run_plan(team->plan, thread, NULL);
     }
+}
+
+bool ba_ggml_check_node(const abi_tensor *node) {
+    ba_ggml_team *team = ba_ggml_claim_team();
+    bandattn_error error;
+    const bool is_taken = divide(team, node, 1, &error) && check_parts(team, 0, &error);
+    ba_ggml_release_team(team);
+    if (!is_taken) ba_ggml_count(BA_GGML_REFUSED, error.message);
+    return is_taken;
+}
+
+bool ba_ggml_run_node(const abi_tensor *node, int thread, int threads) {
+    if (thread >= ABI_MAX_THREADS) return true; /* a plan needs no particular number of threads */
+    if (threads > ABI_MAX_THREADS) threads = ABI_MAX_THREADS;
+    ba_ggml_team *team = thread == 0 ? lead(node, threads) : ba_ggml_join_team(node);
+    const bool is_taken = team->plan;
+    if (is_taken) run_parts(team, thread);
+    if (ba_ggml_leave_team(team)) {
+        if (is_taken) ba_ggml_add_time(nanoseconds_now() - team->start_time);
+        ba_ggml_release_team(team);
+    }
+    return is_taken;
 }
 
 bool ba_ggml_flash_attn(const ba_ggml_host *host, const abi_params *params,
                         const abi_tensor *node) {
-    ba_ggml_outcome outcome = ba_ggml_classify(host, params, node);
-    if (outcome == BA_GGML_TAKEN) {
-        job *j = share_job(host, params, node);
-        if (j)
-            run_job(host, params, j);
-        else
-            outcome = BA_GGML_REFUSED;
-    }
-    if (host->mismatch) ba_ggml_warn_unrecognised(host->mismatch);
-    if (params->ith == 0) ba_ggml_count(outcome);
-    return outcome == BA_GGML_TAKEN;
+    /* Older versions pass Q where the node is now. */
+    const char *mismatch = host->mismatch || node->op == host->attention_op
+                               ? host->mismatch
+                               : "its flash-attention operator takes other arguments";
+    const ba_ggml_outcome outcome = mismatch                               ? BA_GGML_UNRECOGNISED
+                                    : host->has_use_ref && params->use_ref ? BA_GGML_REFERENCE
+                                    : params->nth > ABI_MAX_THREADS ? BA_GGML_UNKNOWN_ARGUMENT
+                                                                    : ba_ggml_classify(host, node);
+    if (outcome == BA_GGML_TAKEN) return ba_ggml_run_node(node, params->ith, params->nth);
+    if (params->ith == 0) ba_ggml_count(outcome, mismatch);
+    return false;
 }

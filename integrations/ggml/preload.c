@@ -7,66 +7,42 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "bandattn.h"
 #include "operator.h"
+#include "system.h"
 #include "tally.h"
 
 /* Older versions of ggml pass six pointers, and a later one may pass more than today's two. All
  * six argument registers are handed on, so that stepping aside is safe in any of them. */
 typedef void operator_function(const abi_params *, abi_tensor *, void *, void *, void *, void *);
-BANDATTN_API operator_function ggml_compute_forward_flash_attn_ext;
+BANDATTN_API operator_function ggml_compute_forward_flash_attn_ext, ggml_compute_forward_soft_max;
 
 /* A process may hold several back ends, and those from dlopen are not in the global scope. So each
  * is found from the address that the call returns to. */
 typedef struct call_site {
     const void *address;
-    operator_function *original;
+    operator_function *ours, *original;
     ba_ggml_host host;
     const struct call_site *next;
 } call_site;
 
 static _Atomic(const call_site *) call_sites;
 
-/* ISO C has no cast from an object pointer to a function pointer. */
-static void look_up(void *library, const char *name, void *function) {
-    void *symbol = dlsym(library, name);
-    memcpy(function, &symbol, sizeof symbol);
-}
-
 /* The library stays open, so that its addresses are never reused by another. Variants that ggml
  * only opens to score them never get here, and are unloaded as usual. */
-static void *open_back_end(const void *address) {
+static void *open_back_end(const call_site *site, const char *name) {
     Dl_info caller;
     void *library =
-        dladdr(address, &caller) ? dlopen(caller.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+        dladdr(site->address, &caller) ? dlopen(caller.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
     if (!library) return RTLD_NEXT;
     operator_function *original;
-    look_up(library, "ggml_compute_forward_flash_attn_ext", &original);
     /* Otherwise the caller is the program itself, or another preloaded library that passes the
      * call down to this one. */
-    const bool is_back_end = original && original != ggml_compute_forward_flash_attn_ext &&
-                             dlsym(library, "ggml_graph_compute");
+    const bool is_back_end = ba_ggml_set_function(&original, dlsym(library, name)) &&
+                             original != site->ours && dlsym(library, "ggml_graph_compute");
     return is_back_end ? library : RTLD_NEXT;
-}
-
-static void describe(call_site *site, const abi_tensor *node) {
-    void *library = open_back_end(site->address);
-    ba_ggml_host *host = &site->host;
-    look_up(library, "ggml_compute_forward_flash_attn_ext", &site->original);
-    look_up(library, "ggml_barrier", &host->barrier);
-    look_up(library, "ggml_tensor_overhead", &host->tensor_overhead);
-    look_up(library, "ggml_type_name", &host->type_name);
-    look_up(library, "ggml_type_size", &host->type_size);
-    look_up(library, "ggml_op_name", &host->op_name);
-    look_up(library, "ggml_op_desc", &host->op_desc);
-    look_up(library, "ggml_nbytes", &host->nbytes);
-    look_up(library, "ggml_get_data", &host->get_data);
-    look_up(library, "ggml_get_name", &host->get_name);
-    host->has_use_ref = dlsym(library, "ggml_backend_cpu_set_use_ref");
-    host->has_kv_rows = dlsym(library, "ggml_flash_attn_ext_rows");
-    host->has_n_kv_max = dlsym(library, "ggml_flash_attn_ext_set_n_kv_max");
-    host->mismatch = ba_ggml_mismatch(host, node);
 }
 
 /* The operator cannot report an error, and a node that nobody computes would give wrong text. */
@@ -75,23 +51,27 @@ static _Noreturn void fail(const char *message) {
     abort();
 }
 
-static const call_site *find(const void *address) {
+static const call_site *find(const void *address, operator_function *ours) {
     const call_site *site = call_sites;
-    while (site && site->address != address)
+    while (site && (site->address != address || site->ours != ours))
         site = site->next;
     return site;
 }
 
-static const call_site *add(const void *address, const abi_tensor *node) {
+static const call_site *site_of(const void *address, operator_function *ours, const char *name) {
     static pthread_mutex_t adding = PTHREAD_MUTEX_INITIALIZER;
+    const call_site *found = find(address, ours);
+    if (found) return found;
     pthread_mutex_lock(&adding);
-    const call_site *found = find(address);
+    found = find(address, ours);
     if (!found) {
         call_site *site = malloc(sizeof *site);
         if (!site) fail("there is no memory left");
-        *site = (call_site){address, .next = call_sites};
-        describe(site, node);
-        if (!site->original) fail("ggml's own flash attention cannot be found");
+        *site = (call_site){address, ours, .next = call_sites};
+        void *library = open_back_end(site, name);
+        if (!ba_ggml_set_function(&site->original, dlsym(library, name)))
+            fail("ggml's own operator cannot be found");
+        ba_ggml_load_host(&site->host, library, ba_ggml_find_symbol);
         call_sites = found = site;
     }
     pthread_mutex_unlock(&adding);
@@ -100,11 +80,29 @@ static const call_site *add(const void *address, const abi_tensor *node) {
 
 void ggml_compute_forward_flash_attn_ext(const abi_params *params, abi_tensor *node, void *third,
                                          void *fourth, void *fifth, void *sixth) {
-    const void *address = __builtin_return_address(0);
-    const call_site *site = find(address);
-    if (!site) site = add(address, node);
+    const call_site *site =
+        site_of(__builtin_return_address(0), ggml_compute_forward_flash_attn_ext, __func__);
     if (!ba_ggml_flash_attn(&site->host, params, node))
         site->original(params, node, third, fourth, fifth, sixth);
+}
+
+/* Only to tell the user that flash attention is off. */
+void ggml_compute_forward_soft_max(const abi_params *params, abi_tensor *node, void *third,
+                                   void *fourth, void *fifth, void *sixth) {
+    const call_site *site =
+        site_of(__builtin_return_address(0), ggml_compute_forward_soft_max, __func__);
+    if (!site->host.mismatch && node->src[1]) ba_ggml_note(BA_GGML_PLAIN_ATTENTION);
+    site->original(params, node, third, fourth, fifth, sixth);
+}
+
+/* Programs come with GPU back ends whether or not the machine has a GPU. These are the device files
+ * of NVIDIA's driver, of AMD's, of WSL and of the other makers. */
+static bool has_gpu(void) {
+    static const char *const devices[] = {"/dev/nvidiactl", "/dev/kfd", "/dev/dxg",
+                                          "/dev/dri/renderD128"};
+    for (size_t i = 0; i < sizeof devices / sizeof *devices; i++)
+        if (access(devices[i], R_OK | W_OK) == 0) return true;
+    return false;
 }
 
 static int note_library(struct dl_phdr_info *library, size_t size, void *unused) {
@@ -114,10 +112,10 @@ static int note_library(struct dl_phdr_info *library, size_t size, void *unused)
     const char *file = strrchr(library->dlpi_name, '/');
     if (!file || strncmp(file, prefix, strlen(prefix)) != 0) return 0;
     const char *kind = file + strlen(prefix);
-    if (strncmp(kind, "cpu", 3) == 0) ba_ggml_note_back_ends(BA_GGML_CPU_BACK_END);
+    if (strncmp(kind, "cpu", 3) == 0) ba_ggml_note(BA_GGML_CPU_BACK_END);
     for (size_t i = 0; i < sizeof gpus / sizeof *gpus; i++)
-        if (strncmp(kind, gpus[i], strlen(gpus[i])) == 0)
-            ba_ggml_note_back_ends(BA_GGML_GPU_BACK_END);
+        if (strncmp(kind, gpus[i], strlen(gpus[i])) == 0 && has_gpu())
+            ba_ggml_note(BA_GGML_USABLE_GPU);
     return 0;
 }
 
@@ -127,5 +125,5 @@ __attribute__((constructor, destructor)) static void note_back_ends(void) {
     if (getenv(BA_GGML_TALLY_VARIABLE)) dl_iterate_phdr(note_library, NULL);
 }
 
-/* `bandattn run` calls this, so that only tally.c knows the format and the words. */
+/* `bandattn run` calls this, so that only the plug-in knows the format and the words. */
 BANDATTN_API void bandattn_ggml_report(const char *path) { ba_ggml_report_file(path); }

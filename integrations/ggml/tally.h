@@ -1,10 +1,13 @@
-/* Counts the calls that were taken and left, and reports them in one line on stderr.
+/* Counts the calls that were taken and left.
  *
  * `bandattn run` names an empty file in BANDATTN_GGML_TALLY. All processes of the command then
- * count in that file, and the runner reports it, so the line survives wrappers, _exit and fatal
- * signals. Otherwise a process that saw a call reports its own count when it exits. */
+ * count in that file, and the runner reports it, so the closing line survives wrappers, _exit and
+ * fatal signals. Otherwise a process reports its own count when it exits. */
 #ifndef BA_GGML_TALLY_H
 #define BA_GGML_TALLY_H
+
+#include <stdatomic.h>
+#include <stdint.h>
 
 #define BA_GGML_TALLY_VARIABLE "BANDATTN_GGML_TALLY"
 
@@ -15,21 +18,33 @@ typedef enum ba_ggml_outcome {
     BA_GGML_OTHER_CACHE,
     BA_GGML_UNKNOWN_ARGUMENT,
     BA_GGML_UNKNOWN_LAYOUT,
+    BA_GGML_COMPUTED_ROWS,
     BA_GGML_REFUSED,
     BA_GGML_OUTCOMES
 } ba_ggml_outcome;
 
-/* The back ends that a process had loaded. They hint at why no call came. */
-enum { BA_GGML_CPU_BACK_END = 1, BA_GGML_GPU_BACK_END = 2 };
+/* What a process has seen, which tells why no call came. */
+enum {
+    BA_GGML_CPU_BACK_END = 1,
+    BA_GGML_USABLE_GPU = 2,      /* a GPU back end, on a machine that has a GPU */
+    BA_GGML_PLAIN_ATTENTION = 4, /* a masked softmax, which is attention without flash attention */
+    BA_GGML_COPIED_FILE = 8      /* back_end/ is in place */
+};
 
-void ba_ggml_count(ba_ggml_outcome outcome);
-void ba_ggml_note_back_ends(unsigned back_ends);
+typedef struct ba_ggml_tally {
+    _Atomic uint64_t calls[BA_GGML_OUTCOMES];
+    _Atomic int64_t nanoseconds; /* in the calls that were taken */
+    atomic_uint seen;
+    atomic_uint program; /* which says how flash attention is turned on: see report.c */
+    char refusal[256];   /* the first */
+} ba_ggml_tally;
 
-/* Keeps the first refusal for the report. */
-void ba_ggml_note_refusal(const char *message);
+/* The first call with each outcome is announced at once, since a server may not exit for weeks.
+ * `detail` names the kernels of a call that is taken, or adds to the reason, or is NULL. */
+void ba_ggml_count(ba_ggml_outcome outcome, const char *detail);
 
-/* Warns at once, and only the first time, since a server may not exit for weeks. */
-void ba_ggml_warn_unrecognised(const char *mismatch);
+void ba_ggml_add_time(int64_t nanoseconds);
+void ba_ggml_note(unsigned seen);
 
 /* For `bandattn run`, after its command has ended. */
 void ba_ggml_report_file(const char *path);

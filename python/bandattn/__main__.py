@@ -20,6 +20,7 @@ _FILES = {
     "cmake": "cmake",
     "pkg-config": "bandattn.pc",
     "ggml": _GGML_PLUG_IN.name,
+    "ggml-copy": "libggml-cpu-bandattn.so",
     "onnxruntime": "libbandattn_onnxruntime.*",
 }
 

@@ -1,9 +1,10 @@
 """Runs calls in the programs that `make test-ggml` builds."""
 
 import os
+import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,42 @@ class Result:
     stdout: str
     stderr: str
 
+    @property
+    def closing(self) -> str:
+        return closing_line(self.stderr)
+
+
+def closing_line(stderr: str) -> str:
+    """Without its time, which must be there if a call was taken. It is empty if there is none."""
+    found = re.findall(r"^bandattn: (?:warning: )?took .*", stderr, re.MULTILINE)
+    assert len(found) <= 1, stderr
+    line, times = re.subn(r"; ours ran for \d+\.\d{3} s$", "", "".join(found))
+    assert times == line.startswith("bandattn: took"), stderr
+    return line
+
+
+def run_command(
+    calls: list[Call],
+    command: Sequence[str | Path],
+    places: Sequence[Path],
+    environment: Mapping[str, str],
+    repeats: int = 1,
+) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        inputs, outputs = Path(folder, "calls"), Path(folder, "outputs")
+        write(calls, inputs)
+        process = subprocess.run(
+            [*command, inputs, outputs, *places],
+            # There may be more threads than cores, so they must not spin.
+            env=os.environ | {"OMP_WAIT_POLICY": "passive", **environment},
+            capture_output=True,
+            text=True,
+            timeout=600,  # threads that disagree hang at a barrier
+        )
+        assert process.returncode == 0, process.stderr
+        results = read_outputs(calls * repeats, outputs)
+    return Result(results, process.stdout, process.stderr)
+
 
 def run(
     calls: list[Call],
@@ -32,26 +69,14 @@ def run(
     back_ends: Sequence[str] = (),
     **environment: str,
 ) -> Result:
-    # There may be more threads than cores, so they must not spin.
-    environment |= {"OMP_WAIT_POLICY": "passive", "LD_PRELOAD": str(PLUG_IN) if preload else ""}
-    with tempfile.TemporaryDirectory() as folder:
-        inputs, outputs = Path(folder, "calls"), Path(folder, "outputs")
-        write(calls, inputs)
-        libraries = [BUILD / f"lib{name}.so" for name in back_ends]
-        process = subprocess.run(
-            [BUILD / f"driver_{driver}", *options, inputs, outputs, *libraries],
-            env=os.environ | environment,
-            capture_output=True,
-            text=True,
-            timeout=600,  # threads that disagree hang at a barrier
-        )
-        assert process.returncode == 0, process.stderr
-        results = read_outputs(calls * max(len(back_ends), 1), outputs)
-    return Result(results, process.stdout, process.stderr)
+    environment = {"LD_PRELOAD": str(PLUG_IN) if preload else ""} | environment
+    libraries = [BUILD / f"lib{name}.so" for name in back_ends]
+    command = [BUILD / f"driver_{driver}", *options]
+    return run_command(calls, command, libraries, environment, max(len(back_ends), 1))
 
 
 def took_all(count: int) -> str:
-    return f"bandattn: took {count} attention calls and left 0 to ggml\n"
+    return f"bandattn: took {count} attention calls and left 0 to ggml"
 
 
 def assert_same_bits(ours: list[np.ndarray], theirs: list[np.ndarray]) -> None:

@@ -36,7 +36,7 @@ def is_within(bound, a, b):
 def test_random_calls(batch):
     calls = [random_call(seed) for seed in seeds(batch)]
     ours, stock = run(calls), run(calls, preload=False)
-    assert (ours.stderr, stock.stderr) == (took_all(len(calls)), "")
+    assert (ours.closing, stock.stderr) == (took_all(len(calls)), "")
     for seed, call, out, ggml in zip(seeds(batch), calls, ours.outputs, stock.outputs, strict=True):
         weights, values = weights_and_values(call)
         bound = tolerance(call, weights, values)
@@ -101,7 +101,7 @@ def test_queries_that_the_cache_type_cannot_hold(cache, error):
 def test_the_instruction_set_can_be_capped(isa):
     calls = [random_call(seed) for seed in range(12)]
     result = run(calls, BANDATTN_ISA=isa)
-    assert result.stderr == took_all(len(calls))
+    assert result.closing == took_all(len(calls))
     for call, out in zip(calls, result.outputs, strict=True):
         weights, values = weights_and_values(call)
         assert is_within(tolerance(call, weights, values), out, weights @ values)
@@ -164,22 +164,24 @@ def with_visible_padding_in_the_last_part():
 def test_what_is_not_understood_is_left_to_ggml(make, reason):
     left = [replace(make(), threads=threads) for threads in (1, 2, 3, 4)]
     ours = run([*left, plain_call()])
-    assert ours.stderr.startswith(
+    assert ours.closing.startswith(
         f"bandattn: took 1 attention calls and left 4 to ggml (4: {reason}"
     )
-    assert ours.stderr.count("\n") == 1
+    first, second, _ = ours.stderr.splitlines()
+    assert first.startswith(f"bandattn: leaving attention calls to ggml: {reason}")
+    assert " is running attention, with its " in second
     assert_same_bits(ours.outputs[:4], run(left, preload=False).outputs)
 
 
 def test_a_repeated_call_allocates_nothing():
     calls = [random_call(seed) for seed in range(20)]
     ours, stock = run(calls, "shared", "-a"), run(calls, "shared", "-a", preload=False)
-    assert ours.stderr == took_all(2 * len(calls))
+    assert ours.closing == took_all(2 * len(calls))
     assert int(ours.stdout) == int(stock.stdout)  # ggml allocates a thread pool for each graph
 
 
 def test_graphs_that_run_at_once():
     calls = [random_call(seed) for seed in range(20)] * 3
     together = run(calls, "shared", "-t", "3")
-    assert together.stderr == took_all(len(calls))
+    assert together.closing == took_all(len(calls))
     assert_same_bits(together.outputs, run(calls).outputs)

@@ -5,11 +5,12 @@ import signal
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from ggml.calls import random_call, write
-from ggml.drivers import BUILD, PLUG_IN, ROOT, assert_same_bits, run, took_all
+from ggml.drivers import BUILD, PLUG_IN, ROOT, assert_same_bits, closing_line, run, took_all
 
 # ggml's own thread pool spins, which is slow with more threads than cores.
 CALLS = [replace(random_call(seed), threads=1 + seed % 2) for seed in range(6)]
@@ -25,38 +26,46 @@ def preloaded():
 @pytest.mark.parametrize("driver", ["wrapped", "edited"])
 def test_linked_in(driver, preloaded):
     result = run(ONE_LEFT, driver, preload=False)
-    assert result.stderr == preloaded.stderr
-    assert result.stderr.startswith("bandattn: took 6 attention calls and left 1 ")
+    assert result.closing == preloaded.closing
+    assert result.closing.startswith("bandattn: took 6 attention calls and left 1 ")
     assert_same_bits(result.outputs, preloaded.outputs)
 
 
 def test_back_ends_that_are_opened_and_closed(preloaded):
     """One has OpenMP's barrier and one its own, so taking the other's would go wrong."""
     result = run(ONE_LEFT, "dlopen", back_ends=["ggml-cpu-pool", "ggml-cpu"] * 2)
-    assert result.stderr.startswith("bandattn: took 24 attention calls and left 4 ")
+    assert result.closing.startswith("bandattn: took 24 attention calls and left 4 ")
     assert_same_bits(result.outputs, preloaded.outputs * 4)
 
 
 @pytest.mark.parametrize(
     ("fork", "mismatch"),
     [
-        ("size", "its tensors have another size"),
+        ("node", "its flash-attention nodes have another layout"),
         ("types", "its types have other numbers"),
         ("layout", "its tensors have another layout"),
     ],
 )
 def test_an_unrecognised_ggml_keeps_its_attention(fork, mismatch):
     ours = run(CALLS, "dlopen", back_ends=[f"ggml-cpu-{fork}"])
-    assert ours.stderr.splitlines() == [
-        f"bandattn: this ggml is not recognised and keeps its attention: {mismatch}",
-        "bandattn: warning: took 0 attention calls and left 6 to ggml "
-        "(6: an unknown version of ggml)",
-    ]
+    first, closing = ours.stderr.splitlines()
+    assert first.startswith(
+        f"bandattn: this ggml is not recognised and keeps its attention: {mismatch}. llama.cpp b"
+    )
+    assert closing.endswith(
+        "took 0 attention calls and left 6 to ggml (6: an unknown version of ggml)"
+    )
     assert_same_bits(ours.outputs, run(CALLS, preload=False).outputs)
 
 
+def test_tensors_with_longer_names(preloaded):
+    result = run(CALLS, LD_PRELOAD=f"{BUILD / 'liblong_names.so'} {PLUG_IN}")
+    assert result.closing == took_all(len(CALLS))
+    assert_same_bits(result.outputs, preloaded.outputs[:6])
+
+
 def test_each_back_end_is_checked_on_its_own(preloaded):
-    result = run(CALLS, "dlopen", back_ends=["ggml-cpu-size", "ggml-cpu-pool"])
+    result = run(CALLS, "dlopen", back_ends=["ggml-cpu-types", "ggml-cpu-pool"])
     assert "took 6 attention calls and left 6 " in result.stderr
     assert_same_bits(result.outputs[6:], preloaded.outputs[:6])
 
@@ -75,7 +84,7 @@ assert compute()
 
 
 def test_a_forked_child_does_not_report_its_parents_calls():
-    assert run(CALLS, "shared", "-e", "fork").stderr == took_all(len(CALLS))
+    assert run(CALLS, "shared", "-e", "fork").closing == took_all(len(CALLS))
 
 
 @pytest.fixture
@@ -85,7 +94,9 @@ def files(tmp_path):
 
 
 def report(*command):
-    return subprocess.run([*RUNNER, *command], capture_output=True, text=True, check=True).stderr
+    said = subprocess.run([*RUNNER, *command], capture_output=True, text=True, check=True).stderr
+    assert said.count(" is running attention") <= 1
+    return closing_line(said)
 
 
 @pytest.mark.parametrize("ending", ["return", "_exit", "fork"])
@@ -107,8 +118,9 @@ def test_the_runner_reports_a_server_that_a_signal_ends(number, send, files):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as runner:
         assert runner.stdout.readline() == "ready\n"
+        assert " is running attention" in runner.stderr.readline()  # before it ends
         send(runner.pid, number)
-        assert runner.communicate(timeout=600)[1] == took_all(len(CALLS))  # against a hang
+        assert closing_line(runner.stderr.read()) == took_all(len(CALLS))
     assert runner.returncode == -number
 
 
@@ -117,9 +129,34 @@ def test_the_likely_cause_when_no_call_comes(files, tmp_path):
     assert report(BUILD / "driver_static", *files).startswith(warning + "No libggml-cpu was seen")
 
     write([], files[0])
-    assert "flash attention is probably off" in report(BUILD / "driver_shared", *files)
+    assert "or flash attention is off" in report(BUILD / "driver_shared", *files)
 
     gpu = tmp_path / "libggml-cuda.so"
     gpu.symlink_to(BUILD / "libsix_arguments.so")
     load = f"import ctypes; ctypes.CDLL({str(gpu)!r})"
-    assert report(sys.executable, "-c", load).startswith(warning + "A GPU back end was loaded")
+    devices = "nvidiactl", "kfd", "dxg", "dri/renderD128"
+    has_gpu = any(os.access(f"/dev/{name}", os.R_OK | os.W_OK) for name in devices)
+    assert ("GPU" in report(sys.executable, "-c", load)) == has_gpu
+
+
+@pytest.mark.parametrize(
+    ("program", "hint"),
+    [
+        ("llama-server", "pass -fa on"),
+        ("ollama", "set OLLAMA_FLASH_ATTENTION=1"),
+        ("python3.11", "in llama-cpp-python, pass flash_attn=True to Llama"),
+        ("other", "turn it on in the program's settings"),
+    ],
+)
+def test_attention_without_flash_attention_is_named_at_once(program, hint, tmp_path):
+    (tmp_path / program).symlink_to(BUILD / "softmax")
+    environment = {"LD_PRELOAD": str(PLUG_IN)}
+    run_it = partial(
+        subprocess.run, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True
+    )
+    assert run_it([tmp_path / program]).stderr == ""
+    assert run_it([tmp_path / program, "masked"]).stderr.splitlines() == [
+        f"bandattn: leaving attention to ggml, since it runs without flash attention: {hint}",
+        "bandattn: warning: took 0 attention calls and left 0 to ggml. "
+        f"Attention ran without flash attention: {hint}.",
+    ]

@@ -70,7 +70,11 @@ def test_the_ggml_plug_in_brings_nothing_into_its_host(prefix):
     assert any(prefix.rglob("libbandattn_ggml.a"))
     (plug_in,) = prefix.rglob("libbandattn_ggml.so")
     exported = run("nm", "-D", "--defined-only", "--format=just-symbols", plug_in).split()
-    assert exported == ["bandattn_ggml_report", "ggml_compute_forward_flash_attn_ext"]
+    assert exported == [
+        "bandattn_ggml_report",
+        "ggml_compute_forward_flash_attn_ext",
+        "ggml_compute_forward_soft_max",
+    ]
     needed = re.findall(r"NEEDED.*\[lib(\w+)", run("readelf", "-d", plug_in))
     assert set(needed) <= {"c", "dl", "m", "pthread"}
 

@@ -1,0 +1,1 @@
+"""Other people's builds of ggml's programs, with and without bandattn."""
