@@ -69,8 +69,11 @@ test: test-c test-python test-package
 test-c: build
 	OMP_WAIT_POLICY=passive ctest --test-dir build/release -j $(JOBS) --output-on-failure
 
+# Each worker has a core, so only our own kernels get a second thread.
+FOR_PYTEST = OMP_WAIT_POLICY=passive OMP_NUM_THREADS=1 BANDATTN_NUM_THREADS=2 \
+	PYTHONPATH=$(CURDIR)/tests/python/startup
 test-python: python
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n $(JOBS) $(if $(QUICK),-m 'not slow')
+	$(FOR_PYTEST) $(BIN)/pytest -q -n $(JOBS) $(if $(QUICK),-m 'not slow')
 
 test-package: build .venv/ready
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) CMAKE_ARGS="$(CMAKE_FLAGS)" SKBUILD_BUILD_DIR=build/python \

@@ -8,3 +8,8 @@ set(timed batch context graph hparams kv-cache memory)
 list(TRANSFORM timed REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/llama-\\0.cpp")
 cmake_language(DEFER CALL set_source_files_properties ${timed} TARGET_DIRECTORY llama
                PROPERTIES COMPILE_OPTIONS -O3)
+
+# It spends most of its time drawing random inputs.
+if(LLAMA_BUILD_TESTS)
+  cmake_language(DEFER CALL target_compile_options test-backend-ops PRIVATE -O1)
+endif()

@@ -22,7 +22,7 @@ NOISE = 0.03  # how far under 1 the median of a few ratios can fall when the two
 
 
 @contextmanager
-def _stepped(words: Command, ours: bool) -> Iterator[Measure]:
+def stepped(words: Command, ours: bool) -> Iterator[Measure]:
     """A llama-bench that runs one of its tests each time that it is measured.
 
     Filling the cache takes far longer than a test, and llama-bench does it only once for tests at
@@ -82,7 +82,7 @@ def _rates(
     with ExitStack() as stack:
         measures = {
             name: stack.enter_context(
-                _stepped(
+                stepped(
                     command(
                         "llama-bench", args.threads, "-fa", flash, *options, *extra, model=model
                     ),
