@@ -263,7 +263,7 @@ sanitize-onnx: build/sanitize/CMakeCache.txt python
 # The static analyzer's budget of steps for each function is 225,000 by default.
 SHALLOW := -Xclang -analyzer-config -Xclang max-nodes=75000
 TIDY = run-clang-tidy -quiet -j $(JOBS) $(if $(QUICK),$(addprefix -extra-arg=,$(SHALLOW)))
-lint: build/release/CMakeCache.txt build/aarch64/CMakeCache.txt build/ggml-tests/CMakeCache.txt python
+lint: $(patsubst %,build/%/CMakeCache.txt,release aarch64 windows ggml-tests) python
 	clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
@@ -271,6 +271,7 @@ lint: build/release/CMakeCache.txt build/aarch64/CMakeCache.txt build/ggml-tests
 	$(TIDY) -p build/release >build/tidy.log 2>&1 && \
 	$(TIDY) -p build/python python/binding >>build/tidy.log 2>&1 && \
 	$(TIDY) -p build/aarch64 neon runtime/cpu >>build/tidy.log 2>&1 && \
+	$(TIDY) -p build/windows _windows.c >>build/tidy.log 2>&1 && \
 	$(TIDY) -p build/ggml-tests tests/ggml/ >>build/tidy.log 2>&1 && \
 	clang-tidy --quiet tests/package/consumer/main.c -- -Iinclude >>build/tidy.log 2>&1 || \
 		{ grep -A2 -E 'error|warning:' build/tidy.log; false; }

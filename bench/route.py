@@ -37,8 +37,9 @@ def _train_small_layer() -> Run:
 
 def _one_query() -> Run:
     """all-MiniLM-L6-v2's shapes, where attention is the smallest share of the time."""
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH}
-    config = transformers.BertConfig(num_hidden_layers=6, num_attention_heads=12, **sizes)
+    config = transformers.BertConfig(
+        hidden_size=WIDTH, intermediate_size=4 * WIDTH, num_hidden_layers=6, num_attention_heads=12
+    )
     return partial(torch.no_grad()(transformers.BertModel(config).eval()), torch.arange(8)[None])
 
 

@@ -1,17 +1,18 @@
 """The speed of Ollama and whisper.cpp with bandattn, and of the copied file against the preload."""
 
 import argparse
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from itertools import repeat
 from statistics import median
 
 from ..llama.programs import MODEL, convert_model
-from ..timing import alternate, median_ratio
+from ..llama.speed import stepped
+from ..timing import Measure, alternate, median_ratio
 from . import ollama, whisper
-from .ways import HOSTS, THREADS, Way, installed, output_of
+from .ways import HOSTS, THREADS, Way, installed
 
 LEVEL = 0.97
 # What is measured, the other side's figure, ours, the speedup and its floor.
@@ -24,35 +25,36 @@ def _row(name: str, theirs: list[float], ours: list[float], floor: float) -> Row
 
 
 def _ollama_rates(
-    servers: dict[str, ollama.Generate], sentences: int, rounds: int
-) -> dict[str, dict[str, list[float]]]:
-    """For the prompt and for generation, each server's rate in each round."""
-    answers: dict[str, list[dict[str, int]]] = {name: [] for name in servers}
-
-    def ask(name: str) -> float:
-        """A new first word keeps Ollama from reusing its cache."""
-        filler = "The grass is green, and the sky is blue. " * sentences
-        answers[name].append(servers[name](f"{len(answers[name])}. {filler}", 48))
-        return 0
-
-    alternate({name: partial(ask, name) for name in servers}, rounds)
-    tokens = answers["stock"][0]["prompt_eval_count"]
-    return {
-        f"{test} at {tokens:,} tokens": {
-            name: [1e9 * a[f"{key}_count"] / a[f"{key}_duration"] for a in answers[name]]
-            for name in servers
-        }
-        for test, key in (("prompt", "prompt_eval"), ("generation", "eval"))
+    servers: dict[str, ollama.Generate], sentences: int, test: str, rounds: int
+) -> dict[str, list[float]]:
+    """Each server's rate in each round. A new first word keeps Ollama from reusing its cache, and
+    generation goes on from the last round's prompt."""
+    filler = "The grass is green, and the sky is blue. " * sentences
+    firsts = {
+        name: iter(range(rounds, 0, -1)) if test == "prompt" else repeat(1) for name in servers
     }
+    key, tokens = ("prompt_eval", 1) if test == "prompt" else ("eval", 12)
+
+    def rate(name: str) -> float:
+        answer = servers[name](f"{next(firsts[name])}. {filler}", tokens)
+        return float(1e9 * answer[f"{key}_count"] / answer[f"{key}_duration"])
+
+    return alternate({name: partial(rate, name) for name in servers}, rounds)
 
 
 def _ollama(rounds: int) -> Iterator[Row]:
     sides: dict[str, tuple[Way, bool]] = {
         "stock": ("stock", True),
-        "stock without flash attention": ("stock", False),
+        "without flash attention": ("stock", False),
         "preload": ("preload", True),
         "copy": ("copy", True),
     }
+    tests = [  # the name, the prompt's sentences, the rounds and the floor
+        ("prompt", 318, rounds, 2.2),
+        ("generation", 318, 10 * rounds, 1.4),
+        ("prompt", 3, 10 * rounds, LEVEL),
+        ("generation", 3, 15 * rounds, LEVEL),
+    ]
     for engine in ollama.ENGINES:
         with ExitStack() as stack:
             servers = {
@@ -61,19 +63,15 @@ def _ollama(rounds: int) -> Iterator[Row]:
             }
             for generate in servers.values():
                 generate("Hello", 1)
-            for sentences, turns, floors in (
-                (318, rounds, (2.2, 1.4)),
-                (3, 5 * rounds, (LEVEL,) * 2),
-            ):
-                tests = _ollama_rates(servers, sentences, turns)
-                for (test, rates), floor in zip(tests.items(), floors, strict=True):
-                    name = f"Ollama, {engine}, {test}"
-                    yield _row(f"{name}: preload", rates["stock"], rates["preload"], floor)
-                    yield _row(f"{name}: copy", rates["stock"], rates["copy"], floor)
-                    without = rates["stock without flash attention"]
-                    yield _row(
-                        f"{name}: copy, against no flash attention", without, rates["copy"], LEVEL
-                    )
+            for test, sentences, turns, floor in tests:
+                rates = _ollama_rates(servers, sentences, test, turns)
+                name = f"Ollama, {engine}, {test} at {11 * sentences + 3:,} tokens"
+                yield _row(f"{name}: preload", rates["stock"], rates["preload"], floor)
+                yield _row(f"{name}: copy", rates["stock"], rates["copy"], floor)
+                without = rates["without flash attention"]
+                yield _row(
+                    f"{name}: copy, against no flash attention", without, rates["copy"], LEVEL
+                )
 
 
 def _whisper(rounds: int) -> Iterator[Row]:
@@ -88,24 +86,20 @@ def _whisper(rounds: int) -> Iterator[Row]:
 
 
 def _copied_file(rounds: int) -> Iterator[Row]:
-    def rate(way: Way, test: list[object]) -> float:
-        with installed(HOSTS / "llama-linux/bin/llama-bench", way) as command:
-            options = ["-m", MODEL, "-t", THREADS, "-fa", "on", "-r", 2, "-o", "json", *test]
-            return float(json.loads(output_of([*command, *options], way).stdout)[0]["avg_ts"])
-
-    tests: dict[str, list[object]] = {
-        "prompt": ["-p", 512, "-n", 0],
-        "generation": ["-p", 0, "-n", 64],
-    }
-    for name, test in tests.items():
-        sides = {"preload": partial(rate, "preload", test), "copy": partial(rate, "copy", test)}
-        rates = alternate(sides, 3 * rounds)
-        yield _row(
-            f"llama.cpp, the copy against the preload: {name}",
-            rates["preload"],
-            rates["copy"],
-            LEVEL,
-        )
+    """The two are level, so it takes many short rounds to see 3%."""
+    turns = 30 * rounds
+    options = ["-m", MODEL, "-t", THREADS, "-fa", "on", "-r", 1, "-o", "jsonl"]
+    options += ["-p", ",".join(["64"] * turns), "-n", ",".join(["16"] * turns)]
+    ways: tuple[Way, ...] = "preload", "copy"
+    with ExitStack() as stack:
+        measures: dict[str, Measure] = {}
+        for way in ways:
+            command = stack.enter_context(installed(HOSTS / "llama-linux/bin/llama-bench", way))
+            measures[way] = stack.enter_context(stepped([*command, *map(str, options)], True))
+        for test in ("prompt", "generation"):
+            rates = alternate(measures, turns)
+            name = f"llama.cpp, the copy against the preload: {test}"
+            yield _row(name, rates["preload"], rates["copy"], LEVEL)
 
 
 PARTS = {"ollama": _ollama, "whisper": _whisper, "copy": _copied_file}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..llama.answers import free_port, request
-from ..llama.programs import MODEL
+from ..llama.programs import MODEL, Command
 from .ways import HOSTS, THREADS, Way, check_log, installed
 
 PROGRAM = HOSTS / "ollama-0.24.0/bin/ollama"
@@ -62,7 +62,7 @@ def server(
         ):
             try:
                 _wait_for(process, port)
-                create = [program, "create", "small", "-f", recipe]
+                create: Command = [program, "create", "small", "-f", recipe]
                 subprocess.run(create, env=environment, capture_output=True, check=True)
                 yield generate
             finally:

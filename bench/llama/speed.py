@@ -37,7 +37,7 @@ def stepped(words: Command, ours: bool) -> Iterator[Measure]:
         else:
             started.append(
                 subprocess.Popen(
-                    launch(words, ours),
+                    words,
                     stdout=subprocess.PIPE,
                     stderr=log,
                     text=True,
@@ -83,8 +83,11 @@ def _rates(
         measures = {
             name: stack.enter_context(
                 stepped(
-                    command(
-                        "llama-bench", args.threads, "-fa", flash, *options, *extra, model=model
+                    launch(
+                        command(
+                            "llama-bench", args.threads, "-fa", flash, *options, *extra, model=model
+                        ),
+                        ours,
                     ),
                     ours,
                 )

@@ -18,13 +18,14 @@ static const char *const reasons[BA_GGML_OUTCOMES] = {
     [BA_GGML_REFUSED] = "the library refused",
 };
 
-/* How flash attention is turned on, by the start of the program's name. */
+/* How flash attention is turned on, by the start of the program's name. The last match counts. */
 static const struct {
     const char *name, *how;
 } programs[] = {
     {"", "turn it on in the program's settings"},
     {"llama-", "pass -fa on"},
-    {"ollama", "set OLLAMA_FLASH_ATTENTION=1"},
+    {"llama-bench", "pass -fa 1"}, /* older ones take "on" for off */
+    {"ollama", "in Ollama 0.12 or later, set OLLAMA_FLASH_ATTENTION=1"},
     {"whisper-", "pass -fa"},
     {"sd-", "pass --diffusion-fa"},
     {"python", "in llama-cpp-python, pass flash_attn=True to Llama"},
@@ -85,6 +86,13 @@ void ba_ggml_announce_plain_attention(const ba_ggml_tally *t) {
     say(&l);
 }
 
+void ba_ggml_announce_stray_file(void) {
+    line l = {"bandattn: a copy of bandattn's file does nothing, since none of ggml's CPU back "
+              "ends lies beside it: "
+              "move it to the program's ggml-cpu files, or if there are none, link the plug-in"};
+    say(&l);
+}
+
 static void add_likely_cause(line *l, const ba_ggml_tally *t) {
     const unsigned seen = t->seen;
     if (seen & BA_GGML_PLAIN_ATTENTION)
@@ -95,9 +103,9 @@ static void add_likely_cause(line *l, const ba_ggml_tally *t) {
         add(l, ". Either no model ran on the CPU, or flash attention is off: %s.",
             how_to_turn_on(t));
     else
-        add(l,
-            ". No libggml-cpu was seen, so the command does not use ggml, or has a static build, "
-            "which must be linked with the plug-in.");
+        add(l, ". No libggml-cpu was seen, so the command ran no model on ggml's CPU back end, or "
+               "has a "
+               "static build, which must be linked with the plug-in.");
 }
 
 void ba_ggml_report(const ba_ggml_tally *t) {

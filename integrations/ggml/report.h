@@ -10,6 +10,7 @@ unsigned ba_ggml_this_program(void);
 /* As ba_ggml_count says. */
 void ba_ggml_announce(ba_ggml_outcome outcome, const char *detail);
 void ba_ggml_announce_plain_attention(const ba_ggml_tally *t);
+void ba_ggml_announce_stray_file(void);
 
 /* The closing line. */
 void ba_ggml_report(const ba_ggml_tally *t);

@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
         description=__doc__,
         epilog="The exit status is 0 if all is right, 1 for a fault, and 2 for bad usage.",
     )
+    parser.add_argument("--version", action="version", version=f"bandattn {_core.version}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     run = commands.add_parser(

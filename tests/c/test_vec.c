@@ -17,7 +17,7 @@ static double decoded(uint16_t h, int fraction_bits, int bias) {
 }
 
 static uint16_t stored(float x, int32_t dtype) {
-    uint16_t lanes[VEC], scalar;
+    uint16_t lanes[2 * VEC], scalar; /* the compiler also sees the path for f32 */
     vec_store_as(lanes, dtype, vec_splat(x));
     ba_store_real(&scalar, dtype, x);
     CHECK(isnan(x) || lanes[VEC - 1] == scalar, "vector and scalar round %a differently", x);
@@ -27,7 +27,7 @@ static uint16_t stored(float x, int32_t dtype) {
 static void check_format(int32_t dtype, int fraction_bits, int bias) {
     for (int n = 0; n < 65536; n++) {
         const uint16_t h = (uint16_t)n, next = (uint16_t)(n + 1);
-        uint16_t lanes[VEC] = {h};
+        uint16_t lanes[2 * VEC] = {h};
         const double x = decoded(h, fraction_bits, bias), y = decoded(next, fraction_bits, bias);
         const float loaded = first_lane(vec_load_as(lanes, dtype));
         CHECK(isnan(x) ? isnan(loaded) && isnan(ba_load_real(&h, dtype))

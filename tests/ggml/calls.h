@@ -30,7 +30,7 @@ void require(bool condition, const char *what);
 
 struct ggml_tensor *new_node(struct ggml_context *context, const call *c);
 
-/* Shares the calls among several threads, and then appends the outputs to the sink. */
-void run_calls(void (*run)(const call *), long teams, FILE *sink);
+/* Shares the calls among so many threads, and then appends the outputs to the sink. */
+void run_calls(void (*run)(const call *), long count, FILE *sink);
 
 #endif

@@ -150,6 +150,12 @@ def test_it_says_when_no_call_comes(folder, tmp_path):
     assert said.count("since it runs without flash attention") == 1
 
 
+def test_a_copy_in_the_wrong_folder_says_so(tmp_path):
+    shutil.copy(FILE, tmp_path)
+    (line,) = run_in(tmp_path, []).stderr.splitlines()
+    assert "none of ggml's CPU back ends lies beside it: move it" in line
+
+
 def test_it_exports_little_and_needs_only_the_system():
     def output(*command):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -143,7 +143,8 @@ def test_the_likely_cause_when_no_call_comes(files, tmp_path):
     ("program", "hint"),
     [
         ("llama-server", "pass -fa on"),
-        ("ollama", "set OLLAMA_FLASH_ATTENTION=1"),
+        ("llama-bench", "pass -fa 1"),
+        ("ollama", "in Ollama 0.12 or later, set OLLAMA_FLASH_ATTENTION=1"),
         ("python3.11", "in llama-cpp-python, pass flash_attn=True to Llama"),
         ("other", "turn it on in the program's settings"),
     ],

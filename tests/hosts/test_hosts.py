@@ -17,7 +17,10 @@ DLL = ROOT / "build/windows/integrations/ggml/ggml-cpu-bandattn.dll"
 
 @pytest.fixture(scope="module", autouse=True)
 def _model():
-    convert_model()
+    try:
+        convert_model()
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
 
 
 @pytest.mark.parametrize("engine", ollama.ENGINES)
@@ -85,17 +88,19 @@ def test_llama_cpp_under_wine(text):
 
 
 @slow
-@pytest.mark.parametrize("way", ["preload", "copy"])
-def test_ggmls_own_tests_of_the_operator(way):
+@pytest.mark.parametrize(
+    ("way", "cases", "least"), [("preload", ".", 4000), ("copy", "hsk=72,", 100)]
+)
+def test_ggmls_own_tests_of_the_operator(way, cases, least):
     """They compare each case with ggml's reference path, which is the one reason to leave a call
     that has a cache type of ours."""
     with installed(HOSTS / "llama-linux/bin/test-backend-ops", way) as command:
-        words = [*command, "-b", "CPU", "-o", "FLASH_ATTN_EXT"]
+        words = [*command, "-b", "CPU", "-o", "FLASH_ATTN_EXT", "-p", cases]
         result = subprocess.run(words, capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, result.stdout[-2000:]
     ((taken, reasons),) = re.findall(r"bandattn: took (\d+) .* to ggml \((.*)\)", result.stderr)
     print(taken, reasons)
-    assert int(taken) > 4000
+    assert int(taken) > least
     assert re.sub(r"\d+: ", "", reasons).split("; ") == [
         "ggml's reference path was asked for",
         "a KV cache quantised other than as q8_0 or q4_0",

@@ -51,13 +51,13 @@ static void enter(void) {
     /* The preload takes the same calls, and would count again those that we leave. */
     if (ba_ggml_find_symbol(program, "bandattn_ggml_report")) return;
     void *stock = find_stock(program), *(*get_registry)(void);
-    const char *mismatch =
-        "it has no CPU back end beside bandattn's file, so it may be a static build";
-    if (stock &&
-        ba_ggml_set_function(&get_registry, ba_ggml_find_symbol(stock, "ggml_backend_cpu_reg"))) {
-        if (ba_ggml_is_hooked(stock, get_registry())) return;
-        mismatch = ba_ggml_hook_back_end(stock, get_registry());
+    if (!stock ||
+        !ba_ggml_set_function(&get_registry, ba_ggml_find_symbol(stock, "ggml_backend_cpu_reg"))) {
+        ba_ggml_announce_stray_file();
+        return;
     }
+    if (ba_ggml_is_hooked(stock, get_registry())) return;
+    const char *mismatch = ba_ggml_hook_back_end(stock, get_registry());
     if (mismatch)
         ba_ggml_announce(BA_GGML_UNRECOGNISED, mismatch);
     else

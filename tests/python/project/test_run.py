@@ -68,7 +68,7 @@ def test_a_script_without_ggml_gets_one_warning():
     assert (result.returncode, result.stdout) == (7, "bbb")
     assert result.stderr.startswith(WARNING)
     assert result.stderr.count("\n") == 1
-    assert all(cause in result.stderr for cause in ("does not use ggml", "static build"))
+    assert all(cause in result.stderr for cause in ("ran no model", "static build"))
 
 
 @pytest.mark.parametrize("name", ["TERM", "KILL", "SEGV"])
