@@ -103,7 +103,7 @@ test-ggml: $(PLUG_IN_BUILD)/CMakeCache.txt build/ggml-tests/CMakeCache.txt pytho
 	cmake --build $(PLUG_IN_BUILD) -j $(JOBS) --target bandattn_ggml bandattn_ggml_static ggml-cpu-bandattn
 	cmake -B build/ggml-tests -S tests/ggml -DPLUG_IN_DIR=$(PLUG_IN_DIR) --log-level=WARNING
 	cmake --build build/ggml-tests -j $(JOBS)
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) -m 'not windows' tests/ggml
+	$(FOR_PYTEST) $(BIN)/pytest -q -n $(JOBS) -m 'not windows' tests/ggml
 
 # Stock ggml and llama.cpp for Windows. They need MinGW's C++ library with threads, and its DLLs.
 MINGW := x86_64-w64-mingw32
