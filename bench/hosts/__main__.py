@@ -2,7 +2,8 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import repeat
@@ -42,36 +43,36 @@ def _ollama_rates(
     return alternate({name: partial(rate, name) for name in servers}, rounds)
 
 
-def _ollama(rounds: int) -> Iterator[Row]:
-    sides: dict[str, tuple[Way, bool]] = {
-        "stock": ("stock", True),
-        "without flash attention": ("stock", False),
-        "preload": ("preload", True),
-        "copy": ("copy", True),
-    }
-    tests = [  # the name, the prompt's sentences, the rounds and the floor
-        ("prompt", 318, rounds, 2.2),
-        ("generation", 318, 10 * rounds, 1.4),
-        ("prompt", 3, 10 * rounds, LEVEL),
-        ("generation", 3, 15 * rounds, LEVEL),
-    ]
+_SIDES: dict[str, tuple[Way, bool]] = {
+    "stock": ("stock", True),
+    "without flash attention": ("stock", False),
+    "preload": ("preload", True),
+    "copy": ("copy", True),
+}
+
+
+def _ollama(sentences: int, tests: dict[str, tuple[int, float]], rounds: int) -> Iterator[Row]:
+    """`tests` has the turns and the floor of each. A process keeps a few percent of luck for its
+    whole life, so each round has new servers."""
     for engine in ollama.ENGINES:
-        with ExitStack() as stack:
-            servers = {
-                name: stack.enter_context(ollama.server(way, engine, flash_attention))
-                for name, (way, flash_attention) in sides.items()
-            }
-            for generate in servers.values():
-                generate("Hello", 1)
-            for test, sentences, turns, floor in tests:
-                rates = _ollama_rates(servers, sentences, test, turns)
-                name = f"Ollama, {engine}, {test} at {11 * sentences + 3:,} tokens"
-                yield _row(f"{name}: preload", rates["stock"], rates["preload"], floor)
-                yield _row(f"{name}: copy", rates["stock"], rates["copy"], floor)
-                without = rates["without flash attention"]
-                yield _row(
-                    f"{name}: copy, against no flash attention", without, rates["copy"], LEVEL
-                )
+        rates: dict[str, dict[str, list[float]]] = {test: defaultdict(list) for test in tests}
+        for _ in range(rounds):
+            with ExitStack() as stack:
+                servers = {
+                    name: stack.enter_context(ollama.server(way, engine, flash_attention))
+                    for name, (way, flash_attention) in _SIDES.items()
+                }
+                for generate in servers.values():
+                    generate("Hello", 1)
+                for test, (turns, _) in tests.items():
+                    for side, found in _ollama_rates(servers, sentences, test, turns).items():
+                        rates[test][side] += found
+        for test, (_, floor) in tests.items():
+            name, of = f"Ollama, {engine}, {test} at {11 * sentences + 3:,} tokens", rates[test]
+            yield _row(f"{name}: preload", of["stock"], of["preload"], floor)
+            yield _row(f"{name}: copy", of["stock"], of["copy"], floor)
+            without = of["without flash attention"]
+            yield _row(f"{name}: copy, against no flash attention", without, of["copy"], LEVEL)
 
 
 def _whisper(rounds: int) -> Iterator[Row]:
@@ -102,7 +103,12 @@ def _copied_file(rounds: int) -> Iterator[Row]:
             yield _row(name, rates["preload"], rates["copy"], LEVEL)
 
 
-PARTS = {"ollama": _ollama, "whisper": _whisper, "copy": _copied_file}
+PARTS: dict[str, Callable[[int], Iterator[Row]]] = {
+    "ollama": partial(_ollama, 318, {"prompt": (1, 2.2), "generation": (10, 1.4)}),
+    "ollama-empty": partial(_ollama, 3, {"prompt": (4, LEVEL), "generation": (10, LEVEL)}),
+    "whisper": _whisper,
+    "copy": _copied_file,
+}
 
 
 def main() -> int:

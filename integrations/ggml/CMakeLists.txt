@@ -14,7 +14,12 @@ list(TRANSFORM parts REPLACE ".+" "$<FILTER:$<TARGET_OBJECTS:\\0>,EXCLUDE,runtim
 list(APPEND objects $<TARGET_OBJECTS:bandattn_no_openmp> $<TARGET_OBJECTS:bandattn_ggml_common>)
 
 function(add_module target exports)
-  add_library(${target} MODULE ${ARGN} ${objects})
+  if(APPLE) # Zig cannot link a bundle, and ggml opens a dylib just as well under a bundle's name
+    add_library(${target} SHARED ${ARGN} ${objects})
+    set_target_properties(${target} PROPERTIES SUFFIX .so)
+  else()
+    add_library(${target} MODULE ${ARGN} ${objects})
+  endif()
   target_compile_definitions(${target} PRIVATE BANDATTN_BUILDING)
   target_link_libraries(${target} PRIVATE ${bandattn_system_links})
   target_link_options(${target} PRIVATE
