@@ -128,6 +128,10 @@ static void a_given_mask_follows_the_selected_keys(void) {
 static void a_bad_dropout_mask_is_refused(void) {
     call c = RAMP(.sq = 2, .sk = 4);
     c.args.dropout_mask = LIST(BOOL, 1, 0, 1, 1);
+    if (test_on_gpu) {
+        CHECK_REFUSED(&c, BANDATTN_UNSUPPORTED, "only the CPU has it");
+        return;
+    }
     CHECK_REFUSED(&c, BANDATTN_BAD_VALUE, "dropout_mask is set, but dropout is 0");
     c.args.dropout = 0.5;
     c.args.dropout_mask = LIST(BOOL, 1, 0, 1);
@@ -144,8 +148,8 @@ int main(void) {
                           TEST(a_single_key),
                           TEST(the_rate_and_independence),
                           TEST(rates_of_one_and_out_of_range),
-                          TEST(a_given_mask_has_the_bits_of_the_seed_that_drew_it),
-                          TEST(a_given_mask_follows_the_selected_keys),
+                          CPU_TEST(a_given_mask_has_the_bits_of_the_seed_that_drew_it),
+                          CPU_TEST(a_given_mask_follows_the_selected_keys),
                           TEST(a_bad_dropout_mask_is_refused)};
     return run_on_every_kernel(tests, COUNT(tests));
 }
