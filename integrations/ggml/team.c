@@ -6,12 +6,16 @@
 
 #include "runtime/threads.h"
 
+/* A thread that yields beside a busy one of the host loses its core for a whole time slice, so it
+ * spins for much longer than thread 0 takes to plan. */
+static void wait_a_little(int64_t attempt) { ba_wait_a_little(attempt / 16); }
+
 static ba_ggml_team first_team;
 static _Atomic(ba_ggml_team *) teams = &first_team;
 
 /* Without memory for another team, it waits for one of those that there are. */
 ba_ggml_team *ba_ggml_claim_team(void) {
-    for (int64_t attempt = 0;; ba_wait_a_little(attempt++)) {
+    for (int64_t attempt = 0;; wait_a_little(attempt++)) {
         for (ba_ggml_team *team = teams; team; team = team->next)
             if (!atomic_exchange(&team->is_claimed, true)) return team;
         ba_ggml_team *added = calloc(1, sizeof *added);
@@ -36,7 +40,7 @@ void ba_ggml_open_team(ba_ggml_team *team, const abi_tensor *node, int threads) 
 }
 
 ba_ggml_team *ba_ggml_join_team(const abi_tensor *node) {
-    for (int64_t attempt = 0;; ba_wait_a_little(attempt++))
+    for (int64_t attempt = 0;; wait_a_little(attempt++))
         for (ba_ggml_team *team = teams; team; team = team->next)
             if (team->node == node) return team;
 }
@@ -48,7 +52,7 @@ void ba_ggml_barrier(ba_ggml_team *team) {
         team->barriers++;
     }
     for (int64_t attempt = 0; team->barriers == passed; attempt++)
-        ba_wait_a_little(attempt);
+        wait_a_little(attempt);
 }
 
 bool ba_ggml_leave_team(ba_ggml_team *team) {
