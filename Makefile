@@ -9,10 +9,6 @@ BIN := .venv/bin
 C_FILES = $(shell find include src integrations python tests bench examples \
 	-path tests/abi -prune -false -o -name '*.[ch]' -o -name '*.cu' -o -name '*.cpp')
 
-# Without these headers, everything but the ONNX Runtime plug-in is built and tested.
-ONNXRUNTIME := $(CURDIR)/build/onnxruntime
-export CMAKE_PREFIX_PATH := $(if $(CMAKE_PREFIX_PATH),$(CMAKE_PREFIX_PATH):)$(ONNXRUNTIME)
-
 # Several builds compile the same kernels, each from a folder that lies as deep in its source. With
 # ccache, only the first does the work. The wheel's build would call the compiler by another name.
 ifneq ($(shell command -v ccache),)
@@ -31,9 +27,9 @@ LLAMA_FLAGS := -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DLLAMA_OPENSSL
 	-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/bench/llama/optimise.cmake
 
 MAKEFLAGS += --no-print-directory
-.PHONY: run build onnxruntime-headers python test test-c test-python test-package test-torch test-ggml test-arm \
+.PHONY: run build onnxruntime-headers test-onnx-abi python test test-c test-python test-package test-torch test-ggml test-arm \
 	test-windows test-cuda test-hip wheels abi zoo faults doctor-score gpu-check build-cuda build-hip build-sanitizers sanitize \
-	sanitize-onnx lint lint-cuda lint-hip format bench bench-llama clean \
+	sanitize-onnx lint lint-cuda lint-hip format bench bench-llama bench-run clean \
 	test-ggml-windows ggml-back-ends hosts build-windows-llama test-hosts bench-hosts wine
 
 run: build/release/CMakeCache.txt
@@ -50,9 +46,19 @@ build: build-release
 build-%: build/%/CMakeCache.txt
 	cmake --build build/$* -j $(JOBS)
 
+# Only the check of the plug-in's declarations needs these.
+ONNXRUNTIME := build/onnxruntime/include/onnxruntime/core/session
 onnxruntime-headers:
 	test -d $(ONNXRUNTIME) || \
-		micromamba create -q -y --no-deps -p $(ONNXRUNTIME) -c conda-forge 'onnxruntime-cpp>=1.24=*cpu'
+		micromamba create -q -y --no-deps -p $(CURDIR)/build/onnxruntime -c conda-forge 'onnxruntime-cpp=1.24=*cpu'
+
+test-onnx-abi: onnxruntime-headers
+	for types in -DOWN_TYPES '-isystem $(ONNXRUNTIME)'; do \
+		$(CC) -std=c11 -Wall -Werror -fsyntax-only -Iintegrations/onnxruntime $$types tests/onnx/layout.c || exit; done
+
+# For the tests of `bandattn run`. It takes its libraries from that build of llama.cpp.
+build/llama-cpp-python: | build/hosts/llama.cpp-6191/bin
+	micromamba create -q -y --no-deps -p $(CURDIR)/$@ -c conda-forge 'llama-cpp-python=0.3.16=py311*'
 
 .venv/ready: requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -72,7 +78,7 @@ test-c: build
 # Each worker has a core, so only our own kernels get a second thread.
 FOR_PYTEST = OMP_WAIT_POLICY=passive OMP_NUM_THREADS=1 BANDATTN_NUM_THREADS=2 \
 	PYTHONPATH=$(CURDIR)/tests/python/startup
-test-python: python
+test-python: python $(if $(shell command -v micromamba),build/llama-cpp-python)
 	$(FOR_PYTEST) $(BIN)/pytest -q -n $(JOBS) $(if $(QUICK),-m 'not slow')
 
 test-package: build .venv/ready
@@ -194,7 +200,7 @@ test-windows: build-windows wine
 
 # A manylinux wheel and the source package, in dist/. The tag follows this machine's glibc.
 TRIAL := build/wheels/venv/bin
-wheels: onnxruntime-headers .venv/ready
+wheels: .venv/ready
 	rm -rf build/wheels dist/bandattn-*
 	$(BIN)/pip install -q auditwheel patchelf
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m build --no-isolation --outdir build/wheels
@@ -313,7 +319,7 @@ build/llama/CMakeCache.txt: $(LLAMA_CPP_READY)
 	cmake -S $(LLAMA_CPP) -B $(@D) $(LLAMA_FLAGS) -DGGML_NATIVE=ON
 	@touch $@
 
-# What llama.cpp's converter and llama-cpp-python import, beyond requirements-dev.txt.
+# What llama.cpp's converter imports, beyond requirements-dev.txt.
 .venv/llama: bench/llama/requirements.txt | .venv/ready
 	$(BIN)/pip install -q -r $<
 	@touch $@
@@ -321,6 +327,13 @@ build/llama/CMakeCache.txt: $(LLAMA_CPP_READY)
 bench-llama: python .venv/llama build/llama/CMakeCache.txt
 	cmake --build build/llama -j $(JOBS) --target llama-bench llama-perplexity llama-server
 	$(BIN)/python -m bench.llama $(ARGS)
+
+.venv/programs: bench/run/requirements.txt | .venv/ready
+	$(BIN)/pip install -q -r $< -c requirements-dev.txt
+	@touch $@
+
+bench-run: python .venv/programs
+	$(BIN)/python -m bench.run $(ARGS)
 
 clean:
 	rm -rf build

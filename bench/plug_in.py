@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
-from onnx import TensorProto, helper
 
 import bandattn
 from bandattn.compat.onnxruntime import enable, library_path
+from onnx import TensorProto, helper
 
 from .machine import peak_growth
 from .timing import Run, time_ratio

@@ -15,9 +15,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON) # for clang-tidy
 set(route binding/route/fused.c binding/route/multi_head.c binding/route/route.c
           binding/route/torch_abi.c)
 Python_add_library(_core MODULE ${stable_abi} WITH_SOABI ${route}
-                   binding/arguments.c binding/module.c binding/signals.c binding/tensors.c)
+                   binding/arguments.c binding/module.c binding/signals.c binding/tally.c
+                   binding/tensors.c ../integrations/tally/tally.c)
 target_include_directories(_core SYSTEM PRIVATE ${dlpack})
-target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src) # for the table of formats
+target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/integrations)
 target_link_libraries(_core PRIVATE bandattn_static ${CMAKE_DL_LIBS})
 # PyTorch's errors are C++ exceptions, which pass through a route's kernels.
 set_source_files_properties(${route} PROPERTIES COMPILE_OPTIONS -fexceptions)
@@ -25,6 +26,7 @@ set_source_files_properties(${route} PROPERTIES COMPILE_OPTIONS -fexceptions)
 target_link_options(_core PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--exclude-libs,ALL>)
 if(SKBUILD)
   install(TARGETS _core DESTINATION bandattn)
+  install(FILES _bandattn_startup.py bandattn-run.pth DESTINATION .)
 else()
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY bandattn)
   file(COPY bandattn DESTINATION .)

@@ -5,8 +5,9 @@ from typing import Any
 
 import onnxruntime
 import torch
-from onnx import helper
 from torch import Tensor
+
+from onnx import helper
 
 from ..workloads import Problem
 from . import Variant

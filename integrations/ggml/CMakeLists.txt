@@ -1,9 +1,10 @@
 # Three ways into ggml: a back end that is copied beside its own, on every system; and on Linux a
 # preload, and an archive for static and source builds. None needs anything from ggml to build.
-include_directories(${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+include_directories(${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ..)
 string(REPLACE runtime/os_ system_ system ${bandattn_os})
 add_library(bandattn_ggml_common OBJECT
-            classify.c host.c node.c operator.c report.c tally.c team.c ${system})
+            classify.c host.c node.c operator.c outcomes.c report.c team.c ${system}
+            ../tally/closing_line.c ../tally/tally.c)
 
 # The plug-in runs on ggml's threads, and must not bring an OpenMP or GPU runtime into its host. So
 # it holds the library's objects with the one file that uses OpenMP compiled again without it.
@@ -49,7 +50,7 @@ if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
   return()
 endif()
 set(install_folder "")
-add_module(bandattn_ggml exports.map preload.c)
+add_module(bandattn_ggml exports.map preload.c runner.c)
 
 if(NOT SKBUILD)
   add_library(bandattn_ggml_static STATIC linked.c wrap.c ${objects})

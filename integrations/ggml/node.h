@@ -13,7 +13,7 @@
 
 #include "bandattn.h"
 #include "host.h"
-#include "tally.h"
+#include "outcomes.h"
 
 /* Says whether a node of a recognised host is understood whole. It reads no tensor's data, and is
  * cheap enough for every thread to reach the same answer alone. */

@@ -3,15 +3,9 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
 
+#include "tally/tally.h"
 #include "team.h"
-
-static int64_t nanoseconds_now(void) {
-    struct timespec now;
-    (void)timespec_get(&now, TIME_UTC);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
 
 /* Growing drops the memory's contents. */
 static bool reserve(ba_ggml_team *team, size_t size, bandattn_error *error) {
@@ -90,7 +84,7 @@ static ba_ggml_team *lead(const abi_tensor *node, int threads) {
     ba_ggml_team *team = ba_ggml_claim_team();
     bandattn_error error;
     bandattn_info info = BANDATTN_INFO_INIT;
-    team->start_time = nanoseconds_now();
+    team->start_time = ba_nanoseconds_now();
     if (plan_node(team, node, threads, &error) &&
         !bandattn_get_info(team->context, &info, &error)) {
         ba_ggml_count(BA_GGML_TAKEN, info.isa_name);
@@ -128,7 +122,7 @@ bool ba_ggml_run_node(const abi_tensor *node, int thread, int threads) {
     const bool is_taken = team->plan;
     if (is_taken) run_parts(team, thread);
     if (ba_ggml_leave_team(team)) {
-        if (is_taken) ba_ggml_add_time(nanoseconds_now() - team->start_time);
+        if (is_taken) ba_add_time_since(BA_HOST_GGML, team->start_time);
         ba_ggml_release_team(team);
     }
     return is_taken;
@@ -140,10 +134,10 @@ bool ba_ggml_flash_attn(const ba_ggml_host *host, const abi_params *params,
     const char *mismatch = host->mismatch || node->op == host->attention_op
                                ? host->mismatch
                                : "its flash-attention operator takes other arguments";
-    const ba_ggml_outcome outcome = mismatch                               ? BA_GGML_UNRECOGNISED
-                                    : host->has_use_ref && params->use_ref ? BA_GGML_REFERENCE
-                                    : params->nth > ABI_MAX_THREADS ? BA_GGML_UNKNOWN_ARGUMENT
-                                                                    : ba_ggml_classify(host, node);
+    const ba_ggml_outcome outcome = mismatch ? BA_GGML_UNRECOGNISED
+                                    : host->has_use_ref && params->use_ref
+                                        ? BA_GGML_REFERENCE
+                                        : ba_ggml_classify(host, node);
     if (outcome == BA_GGML_TAKEN) return ba_ggml_run_node(node, params->ith, params->nth);
     if (params->ith == 0) ba_ggml_count(outcome, mismatch);
     return false;

@@ -11,8 +11,9 @@
 
 #include "bandattn.h"
 #include "operator.h"
+#include "outcomes.h"
 #include "system.h"
-#include "tally.h"
+#include "tally/tally.h"
 
 /* Older versions of ggml pass six pointers, and a later one may pass more than today's two. All
  * six argument registers are handed on, so that stepping aside is safe in any of them. */
@@ -119,11 +120,7 @@ static int note_library(struct dl_phdr_info *library, size_t size, void *unused)
     return 0;
 }
 
-/* At the start for a process that a signal ends, and at the end for back ends from dlopen. This is
- * all that the plug-in does in a process without ggml. */
+/* At the start for a process that a signal ends, and at the end for back ends from dlopen. */
 __attribute__((constructor, destructor)) static void note_back_ends(void) {
-    if (getenv(BA_GGML_TALLY_VARIABLE)) dl_iterate_phdr(note_library, NULL);
+    if (getenv(BA_RUN_VARIABLE)) dl_iterate_phdr(note_library, NULL);
 }
-
-/* `bandattn run` calls this, so that only the plug-in knows the format and the words. */
-BANDATTN_API void bandattn_ggml_report(const char *path) { ba_ggml_report_file(path); }

@@ -1,7 +1,5 @@
 #include "report.h"
 
-#include <inttypes.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -17,6 +15,8 @@ static const char *const reasons[BA_GGML_OUTCOMES] = {
     [BA_GGML_COMPUTED_ROWS] = "kv_rows or their mask are computed in the graph",
     [BA_GGML_REFUSED] = "the library refused",
 };
+
+const char *ba_ggml_reason(ba_ggml_outcome outcome) { return reasons[outcome]; }
 
 /* How flash attention is turned on, by the start of the program's name. The last match counts. */
 static const struct {
@@ -40,90 +40,62 @@ unsigned ba_ggml_this_program(void) {
     return n;
 }
 
-static const char *how_to_turn_on(const ba_ggml_tally *t) {
-    return programs[t->program % PROGRAMS].how;
+static const char *how_to_turn_on(const ba_tally *t) {
+    return programs[t->ggml_program % PROGRAMS].how;
 }
 
-/* A line goes out in one write, so that another process cannot break into it. */
-typedef struct line {
-    char text[1024]; /* room for every reason at once */
-} line;
-
-__attribute__((format(printf, 2, 3))) static void add(line *l, const char *format, ...) {
-    const size_t length = strlen(l->text);
-    va_list arguments;
-    va_start(arguments, format);
-    // NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): it misses va_start in later files
-    (void)vsnprintf(l->text + length, sizeof l->text - length, format, arguments);
-    va_end(arguments);
-}
-
-static void say(line *l) {
-    add(l, "\n");
+static void say(ba_line *l) {
+    ba_add_text(l, "\n");
     (void)fputs(l->text, stderr);
     (void)fflush(stderr);
 }
 
 void ba_ggml_announce(ba_ggml_outcome outcome, const char *detail) {
-    line l = {"bandattn: "};
+    ba_line l = {"bandattn: "};
     if (outcome == BA_GGML_TAKEN)
-        add(&l, "version " BANDATTN_VERSION " is running attention, with its %s kernels", detail);
+        ba_add_text(&l, "version " BANDATTN_VERSION " is running attention, with its %s kernels",
+                    detail);
     else if (outcome == BA_GGML_UNRECOGNISED)
-        add(&l,
+        ba_add_text(
+            &l,
             "this ggml is not recognised and keeps its attention: %s. llama.cpp b6191 to b9222, "
             "Ollama 0.12 to 0.24 and whisper.cpp 1.8 are known to work",
             detail);
     else
-        add(&l, "leaving attention calls to ggml: %s%s%s", reasons[outcome], detail ? ": " : "",
-            detail ? detail : "");
+        ba_add_text(&l, "leaving attention calls to ggml: %s%s%s", reasons[outcome],
+                    detail ? ": " : "", detail ? detail : "");
     say(&l);
 }
 
-void ba_ggml_announce_plain_attention(const ba_ggml_tally *t) {
-    line l = {"bandattn: "};
-    add(&l, "leaving attention to ggml, since it runs without flash attention: %s",
-        how_to_turn_on(t));
+void ba_ggml_announce_plain_attention(const ba_tally *t) {
+    ba_line l = {"bandattn: "};
+    ba_add_text(&l, "leaving attention to ggml, since it runs without flash attention: %s",
+                how_to_turn_on(t));
     say(&l);
 }
 
 void ba_ggml_announce_stray_file(void) {
-    line l = {"bandattn: a copy of bandattn's file does nothing, since none of ggml's CPU back "
-              "ends lies beside it: "
-              "move it to the program's ggml-cpu files, or if there are none, link the plug-in"};
+    ba_line l = {"bandattn: a copy of bandattn's file does nothing, since none of ggml's CPU back "
+                 "ends lies beside it: "
+                 "move it to the program's ggml-cpu files, or if there are none, link the plug-in"};
     say(&l);
 }
 
-static void add_likely_cause(line *l, const ba_ggml_tally *t) {
-    const unsigned seen = t->seen;
+void ba_ggml_describe(const ba_tally *t, ba_line *l) {
+    const unsigned seen = t->ggml_seen;
+    ba_line cause = {""};
     if (seen & BA_GGML_PLAIN_ATTENTION)
-        add(l, ". Attention ran without flash attention: %s.", how_to_turn_on(t));
+        ba_add_text(&cause, "Attention ran without flash attention: %s", how_to_turn_on(t));
     else if (seen & BA_GGML_USABLE_GPU)
-        add(l, ". A GPU back end was loaded, so attention probably ran there.");
-    else if (seen & (BA_GGML_CPU_BACK_END | BA_GGML_COPIED_FILE))
-        add(l, ". Either no model ran on the CPU, or flash attention is off: %s.",
-            how_to_turn_on(t));
+        ba_add_text(&cause, "A GPU back end was loaded, so attention probably ran there");
     else
-        add(l, ". No libggml-cpu was seen, so the command ran no model on ggml's CPU back end, or "
-               "has a "
-               "static build, which must be linked with the plug-in.");
+        ba_add_text(&cause, "Either no model ran on the CPU, or flash attention is off: %s",
+                    how_to_turn_on(t));
+    ba_add_closing_line(l, t, seen ? cause.text : NULL);
 }
 
-void ba_ggml_report(const ba_ggml_tally *t) {
-    const uint64_t taken = t->calls[BA_GGML_TAKEN];
-    uint64_t left = 0;
-    line why = {""}, l = {"bandattn: "};
-    for (int outcome = BA_GGML_TAKEN + 1; outcome < BA_GGML_OUTCOMES; outcome++) {
-        const uint64_t calls = t->calls[outcome];
-        const int detail = outcome == BA_GGML_REFUSED ? (int)sizeof t->refusal : 0;
-        if (calls)
-            add(&why, "%s%" PRIu64 ": %s%.*s", left ? "; " : "", calls, reasons[outcome], detail,
-                t->refusal);
-        left += calls;
-    }
-    add(&l, "%stook %" PRIu64 " attention calls and left %" PRIu64 " to ggml",
-        taken ? "" : "warning: ", taken, left);
-    if (left) add(&l, " (%s)", why.text);
-    if (taken) add(&l, "; ours ran for %.3f s", (double)t->nanoseconds * 1e-9);
-    if (!taken && !left) add_likely_cause(&l, t);
+void ba_ggml_report(const ba_tally *t) {
+    ba_line l = {"bandattn: "};
+    ba_ggml_describe(t, &l);
     say(&l);
 }

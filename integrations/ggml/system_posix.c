@@ -3,15 +3,11 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <fnmatch.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 const char *ba_ggml_program_name(void) {
 #ifdef __APPLE__
@@ -21,25 +17,11 @@ const char *ba_ggml_program_name(void) {
 #endif
 }
 
-void *ba_ggml_map_file(const char *path, size_t size) {
-    const int file = open(path, O_RDWR | O_CLOEXEC);
-    if (file < 0) return NULL;
-    struct stat status;
-    void *memory = MAP_FAILED;
-    if (fstat(file, &status) == 0 && S_ISREG(status.st_mode) &&
-        (status.st_size == (off_t)size || (!status.st_size && ftruncate(file, (off_t)size) == 0)))
-        memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    close(file);
-    return memory == MAP_FAILED ? NULL : memory;
-}
-
 static const char *own_path(void) {
     static const char in_this_library;
     Dl_info library;
     return dladdr(&in_this_library, &library) ? library.dli_fname : "";
 }
-
-void ba_ggml_pin_self(void) { dlopen(own_path(), RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE); }
 
 void ba_ggml_open_neighbours(void (*visit)(void *library, void *data), void *data) {
     const char *own = own_path(), *slash = strrchr(own, '/');

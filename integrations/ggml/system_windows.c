@@ -11,25 +11,19 @@ const char *ba_ggml_program_name(void) {
     return slash ? slash + 1 : path;
 }
 
-void *ba_ggml_map_file(const char *path, size_t size) {
-    (void)path, (void)size;
-    return NULL;
-}
-
-static HMODULE pinned_self(void) {
+static HMODULE this_module(void) {
     static const WCHAR in_this_module = 0;
     HMODULE module = NULL;
-    GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN,
+    GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS |
+                           GET_MODULE_HANDLE_EX_FLAG_UNCHANGED_REFCOUNT,
                        &in_this_module, &module);
     return module;
 }
 
-void ba_ggml_pin_self(void) { pinned_self(); }
-
 void ba_ggml_open_neighbours(void (*visit)(void *library, void *data), void *data) {
     static WCHAR path[LONGEST_PATH + MAX_PATH];
     WCHAR *name =
-        GetModuleFileNameW(pinned_self(), path, LONGEST_PATH) ? wcsrchr(path, '\\') : NULL;
+        GetModuleFileNameW(this_module(), path, LONGEST_PATH) ? wcsrchr(path, '\\') : NULL;
     if (!name++) return;
     wcscpy(name, L"ggml-cpu*.dll");
     WIN32_FIND_DATAW found;

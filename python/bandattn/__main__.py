@@ -1,7 +1,6 @@
-"""Speed up llama.cpp, or find out what an attention kernel really computes."""
+"""Speed up a program's attention, or find out what an attention kernel really computes."""
 
 import argparse
-import multiprocessing.forkserver
 import os
 import platform
 import re
@@ -37,11 +36,28 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         usage="%(prog)s [-h] -- COMMAND [ARGUMENT ...]",
-        help="run llama.cpp, or another user of ggml, with bandattn as its CPU attention",
-        description="Run a command with the ggml plug-in preloaded, and exit as it does. The last "
-        "line on stderr says how many attention calls the plug-in took.",
+        help="run a program of PyTorch, ONNX Runtime or ggml with bandattn as its CPU attention",
+        description="Run an unchanged command on bandattn, and exit as it does. The last line on "
+        "stderr says how many attention calls bandattn took, and why it left any.",
     )
     run.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+    compare = commands.add_parser(
+        "compare",
+        usage="%(prog)s [-h] [--rounds N] [--json] -- COMMAND [ARGUMENT ...]",
+        help="measure what a command gains from `bandattn run`",
+        description="Run a command several times, in turns without and with bandattn, and compare "
+        "its time and its standard output. It runs at least 7 times unless --rounds says "
+        "otherwise, so it must end by itself, and be safe to repeat.",
+    )
+    compare.add_argument(
+        "--rounds",
+        type=int,
+        metavar="N",
+        help="pairs of runs, after one to warm up; default: 3 to 15, as fit in a minute",
+    )
+    compare.add_argument("--json", action="store_true", help="print the result for scripts")
+    compare.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
     check = commands.add_parser("check", help="compare a kernel with its convention")
     check.add_argument("target", metavar="module:function")
@@ -99,6 +115,8 @@ def _info() -> int:
 def _start_fork_server() -> None:
     """Importing torch takes most of a check's time, and the kernel's process needs it too. A fork
     server imports it for that process while this one imports it for itself."""
+    import multiprocessing.forkserver
+
     multiprocessing.set_start_method("forkserver", force=True)
     multiprocessing.set_forkserver_preload(["bandattn.doctor"])
     multiprocessing.forkserver.ensure_running()
@@ -109,19 +127,27 @@ def _usage_error(message: object) -> int:
     return 2
 
 
-def _run_preloaded(words: list[str]) -> int:
-    """Returns only on an error. _run.py says why it needs a fresh interpreter."""
-    command = words[1:] if words[:1] == ["--"] else words
+def _launch(args: argparse.Namespace) -> int:
+    """`run` and `compare`."""
+    name, command = args.command, args.words[1:] if args.words[:1] == ["--"] else args.words
     if not command:
-        return _usage_error("run needs a command, as in: bandattn run -- llama-server -m FILE")
+        return _usage_error(f"{name} needs a command, as in: bandattn {name} -- python app.py")
     if sys.platform != "linux":
-        return _usage_error(f"run needs Linux's LD_PRELOAD, and this system is {sys.platform}")
+        return _usage_error(f"{name} needs Linux's LD_PRELOAD, and this system is {sys.platform}")
     if not _GGML_PLUG_IN.exists():
         return _usage_error(f"{_GGML_PLUG_IN} is missing: install bandattn again")
     from . import _run  # it imports what only Unix has
 
-    runner = [sys.executable, "-I", "-S", _run.__file__, str(_GGML_PLUG_IN)]
-    return os.execve(sys.executable, [*runner, *command], _run.callers_environment())
+    if name == "run":  # _run.py says why it needs a fresh interpreter
+        runner = [sys.executable, "-I", "-S", _run.__file__, str(_GGML_PLUG_IN)]
+        return os.execve(sys.executable, [*runner, *command], _run.callers_environment())
+    if args.rounds is not None and args.rounds < 2:
+        return _usage_error(f"--rounds is {args.rounds}: it takes 2 or more to tell the noise")
+    if "BANDATTN_RUN" in os.environ:
+        return _usage_error("compare cannot make a stock run from inside `bandattn run`")
+    from ._compare import compare
+
+    return compare(_GGML_PLUG_IN, command, args.rounds, args.json)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -136,8 +162,8 @@ def main(arguments: list[str] | None = None) -> int:
         return _usage_error(error)
     if args.command == "info":
         return _info()
-    if args.command == "run":
-        return _run_preloaded(args.words)
+    if args.command in ("run", "compare"):
+        return _launch(args)
     if args.command == "check":
         _start_fork_server()
     try:

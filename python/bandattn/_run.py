@@ -1,4 +1,4 @@
-"""`bandattn run`: a command with the ggml plug-in preloaded.
+"""`bandattn run`: a command with the ggml plug-in preloaded, and a hook in each of its Pythons.
 
 The runner stays as the command's parent, so that it can report the calls of all its processes
 however they end. It is run as a script and imports only the standard library: NumPy starts threads,
@@ -16,7 +16,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 # As a shell has them.
 _USAGE, _CANNOT_EXECUTE, _NOT_FOUND = 2, 126, 127
@@ -76,8 +76,79 @@ def callers_environment() -> dict[bytes, bytes]:
     return dict(reversed({name: value for name, equals, value in pairs if name and equals}.items()))
 
 
-def _fail(status: int, message: str) -> int:
-    print(f"bandattn: {message}", file=sys.stderr)
+class LaunchError(Exception):
+    """The plug-in cannot be preloaded."""
+
+
+class Tally(NamedTuple):
+    taken: int
+    left: int
+    seconds: float
+    line: str
+
+
+class Launch:
+    """The environment that puts a command on bandattn, and the folder that its processes report
+    to. integrations/tally/tally.h describes that."""
+
+    def __init__(self, library: Path) -> None:
+        self._library = library
+
+    def __enter__(self) -> Self:
+        self._cleaner = tempfile.TemporaryDirectory(prefix="bandattn-", ignore_cleanup_errors=True)
+        self._folder = folder = Path(self._cleaner.name).absolute()
+        preload = self._library
+        if _UNQUOTABLE.search(str(preload)):
+            preload = folder / self._library.name
+            preload.symlink_to(self._library)
+        if _UNQUOTABLE.search(str(preload)):
+            self._cleaner.cleanup()
+            raise LaunchError(
+                "LD_PRELOAD cannot hold a path with a space, colon or dollar sign, and both "
+                f"{self._library} and {folder} have one: set TMPDIR to a folder that has none"
+            )
+        (folder / "tally").touch()
+        (folder / "startup").symlink_to(self._library.parent.with_name("_bandattn_startup.py"))
+        self.environment = callers_environment()
+        self.environment[b"LD_PRELOAD"] = b":".join(
+            filter(None, [self.environment.get(b"LD_PRELOAD"), bytes(preload)])
+        )
+        self.environment[b"BANDATTN_RUN"] = bytes(folder)
+        self._read_tally = ctypes.CDLL(str(preload)).bandattn_read_tally
+        self._read_tally.restype = ctypes.c_char_p
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self._cleaner.cleanup()
+
+    def _other_pythons(self) -> bytes | None:
+        """A sentence on the Pythons that did not run our hook."""
+        names = set()
+        for path in self._folder.glob("python-*"):
+            with suppress(OSError):  # a process that the command left behind is just starting
+                names.add(path.read_bytes())
+        if not (names := names - {b""}):
+            return None
+        return (
+            b"The Python %b is of another environment than this bandattn, or ran with -S, so any "
+            b"PyTorch or ONNX Runtime in it ran as stock. Install bandattn there, and use that one"
+        ) % min(names)[-160:]
+
+    def tally(self) -> Tally:
+        totals = (ctypes.c_int64 * 3)()
+        line = self._read_tally(bytes(self._folder), self._other_pythons(), totals)
+        return Tally(totals[0], totals[1], totals[2] / 1e9, line.decode(errors="replace"))
+
+
+def why_it_cannot_start(command: list[str], error: OSError) -> tuple[int, str]:
+    if isinstance(error, FileNotFoundError):
+        return _NOT_FOUND, f"command not found: {command[0]}"
+    return _CANNOT_EXECUTE, f"cannot run {command[0]}: {error.strerror}"
+
+
+def _say(status: int, message: str) -> int:
+    with suppress(OSError):  # the command's status matters more than a closed stderr
+        os.write(2, f"bandattn: {message}\n".encode(errors="surrogateescape"))
     return status
 
 
@@ -110,38 +181,17 @@ def _wait(child: subprocess.Popen[bytes], bystander: _Bystander) -> int:
     return status
 
 
-def _run(library: Path, command: list[str], folder: Path) -> int:
+def _run(launch: Launch, command: list[str]) -> int:
     """Returns the command's exit status, or the negative of the signal that ended it."""
-    preload, tally = library, folder / "tally"
-    if _UNQUOTABLE.search(str(preload)):
-        preload = folder / library.name
-        preload.symlink_to(library)
-    if _UNQUOTABLE.search(str(preload)):
-        return _fail(
-            _USAGE,
-            f"LD_PRELOAD cannot hold a path with a space, colon or dollar sign, and both {library} "
-            f"and {folder} have one: set TMPDIR to a folder that has none",
-        )
-    tally.touch()
-    environment = callers_environment()
-    environment[b"LD_PRELOAD"] = b":".join(
-        filter(None, [environment.get(b"LD_PRELOAD"), bytes(preload)])
-    )
-    environment[b"BANDATTN_GGML_TALLY"] = bytes(tally)
-    report = ctypes.CDLL(str(preload)).bandattn_ggml_report
-
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignoring it loses the exit status
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
     with _Bystander() as bystander:
         try:
-            child = _start(command, environment, mask, on_child)
-        except FileNotFoundError:
-            return _fail(_NOT_FOUND, f"command not found: {command[0]}")
+            child = _start(command, launch.environment, mask, on_child)
         except OSError as error:
-            return _fail(_CANNOT_EXECUTE, f"cannot run {command[0]}: {error.strerror}")
+            return _say(*why_it_cannot_start(command, error))
         status = _wait(child, bystander)
-    report(bytes(tally))
-    return status
+    return _say(status, launch.tally().line)
 
 
 def _die_of(number: int) -> None:
@@ -154,8 +204,11 @@ def _die_of(number: int) -> None:
 
 
 def main(library: str, *command: str) -> int:
-    with tempfile.TemporaryDirectory(prefix="bandattn-", ignore_cleanup_errors=True) as folder:
-        status = _run(Path(library), list(command), Path(folder))
+    try:
+        with Launch(Path(library)) as launch:
+            status = _run(launch, list(command))
+    except LaunchError as error:
+        return _say(_USAGE, str(error))
     if status < 0:
         _die_of(-status)
         return 128 - status  # the first process of a container survives its own signal

@@ -35,6 +35,13 @@ _saved_tensor_hooks: Callable[[bool], object] = required(
 )
 required("torch.autograd.forward_ad:_current_level")
 _count_users: Callable[[int], int] = required("torch._C:_storage_Use_Count")
+_frames = required("torch._C._dynamo:eval_frame")
+
+
+def never_trace(function: Callable[..., Any]) -> None:
+    """Hides a function, and all that it calls, from the compiler without importing that."""
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
 
 
 def in_forward_mode() -> bool:

@@ -5,6 +5,7 @@
 #include "huge_pages.h"
 #include "route/route.h"
 #include "signals.h"
+#include "tally.h"
 
 #include <stddef.h>
 
@@ -145,6 +146,14 @@ ATTENTION_CALL(sdpa, sdpa_fields, bandattn_attention(context, as_sdpa(c), error)
 ATTENTION_CALL(sdpa_check, sdpa_fields, bandattn_check(context, as_sdpa(c), error))
 ATTENTION_CALL(sdpa_backward, sdpa_backward_fields,
                bandattn_backward(context, as_sdpa(c), &c->gradients, error))
+
+/* transformers wants the output with its tokens first. */
+static const bandattn_args *as_step(attention_call *c) {
+    c->args.out = tokens_first(c->args.out);
+    return as_sdpa(c);
+}
+
+ATTENTION_CALL(step, sdpa_fields, bandattn_attention(context, as_step(c), error))
 
 #define SIZE_QUERY(name, fields)                                                              \
     CALL(name, attention_call, bandattn_##name(context, &c->args, &c->workspace_size, error)) \
@@ -289,6 +298,7 @@ PyMODINIT_FUNC PyInit__core(void) {
         {"backward", backward, METH_O, NULL},
         {"reference_backward", reference_backward, METH_O, NULL},
         {"sdpa", sdpa, METH_O, NULL},
+        {"step", step, METH_O, NULL},
         {"sdpa_check", sdpa_check, METH_O, NULL},
         {"sdpa_backward", sdpa_backward, METH_O, NULL},
         {"workspace_size", workspace_size, METH_O, NULL},
@@ -309,6 +319,7 @@ PyMODINIT_FUNC PyInit__core(void) {
                                      .m_methods = methods};
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddFunctions(module, route_methods) < 0 ||
+                   PyModule_AddFunctions(module, tally_methods) < 0 ||
                    PyModule_AddIntMacro(module, HUGE_PAGE_THRESHOLD) < 0 ||
                    PyModule_AddStringConstant(module, "version", BANDATTN_VERSION) < 0))
         Py_CLEAR(module);

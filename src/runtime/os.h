@@ -28,6 +28,9 @@ void ba_sleep_on(ba_condition *condition, ba_lock *lock);
 void ba_wake_all(ba_condition *condition);
 void ba_yield(void);
 
+/* Keeps the library that holds this code loaded for good. */
+void ba_pin_library(void);
+
 typedef struct ba_thread {
     void (*run)(struct ba_thread *self);
 } ba_thread;

@@ -21,14 +21,14 @@ static void *enter_thread(void *data) {
 
 static ba_once pinned = BA_ONCE_INIT;
 
-static void pin_library(void) {
+void ba_pin_library(void) {
     Dl_info library;
     if (dladdr(&pinned, &library))
         dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
 }
 
 bool ba_start_thread(ba_thread *thread) {
-    ba_call_once(&pinned, pin_library);
+    ba_call_once(&pinned, ba_pin_library);
     /* A new thread inherits the mask. Faults stay unblocked, for the host's crash handlers. */
     const int faults[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE};
     sigset_t blocked, before;

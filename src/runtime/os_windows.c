@@ -33,11 +33,15 @@ static DWORD WINAPI enter_thread(void *data) {
     return 0;
 }
 
-bool ba_start_thread(ba_thread *thread) {
+void ba_pin_library(void) {
     static const WCHAR in_this_module = 0;
     HMODULE module;
     GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS | GET_MODULE_HANDLE_EX_FLAG_PIN,
                        &in_this_module, &module);
+}
+
+bool ba_start_thread(ba_thread *thread) {
+    ba_pin_library();
     HANDLE handle = CreateThread(NULL, 0, enter_thread, thread, 0, NULL);
     if (handle) CloseHandle(handle);
     return handle != NULL;

@@ -125,8 +125,8 @@ def test_the_runner_reports_a_server_that_a_signal_ends(number, send, files):
 
 
 def test_the_likely_cause_when_no_call_comes(files, tmp_path):
-    warning = "bandattn: warning: took 0 attention calls and left 0 to ggml. "
-    assert report(BUILD / "driver_static", *files).startswith(warning + "No libggml-cpu was seen")
+    warning = "bandattn: warning: took 0 attention calls. No libggml-cpu was seen"
+    assert report(BUILD / "driver_static", *files).startswith(warning)
 
     write([], files[0])
     assert "or flash attention is off" in report(BUILD / "driver_shared", *files)

@@ -112,6 +112,9 @@ def check_in_a_new_environment(folder, requirement):
     run("cc", CONSUMER / "main.c", "-o", folder / "main", *flags)
     assert run(folder / "main") == "3.5"
     assert "libbandattn_ggml.so" in run(folder / "bin/bandattn", "run", "cat", "/proc/self/maps")
+    modules = folder / "bin/python", "-c", "import sys; print(*sys.modules)"
+    hooked = set(run(folder / "bin/bandattn", "run", *modules).split())
+    assert hooked ^ set(run(*modules).split()) == {"_bandattn_startup"}
 
 
 def test_a_wheel_built_from_the_sdist(tmp_path):
@@ -126,8 +129,7 @@ def test_a_wheel_built_from_the_sdist(tmp_path):
         **built_in(tmp_path),
     )
     (wheel,) = tmp_path.glob("bandattn-*-cp311-abi3-*.whl")
-    if (ROOT / "build/onnxruntime").exists():
-        assert "bandattn/libbandattn_onnxruntime.so" in ZipFile(wheel).namelist()
+    assert "bandattn/libbandattn_onnxruntime.so" in ZipFile(wheel).namelist()
     check_in_a_new_environment(tmp_path / "venv", wheel)
 
 

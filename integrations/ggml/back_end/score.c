@@ -46,10 +46,10 @@ static void *find_stock(void *program) {
 }
 
 static void enter(void) {
-    ba_ggml_pin_self();
+    ba_pin_library();
     void *program = ba_ggml_open_program();
     /* The preload takes the same calls, and would count again those that we leave. */
-    if (ba_ggml_find_symbol(program, "bandattn_ggml_report")) return;
+    if (ba_ggml_find_symbol(program, "bandattn_read_tally")) return;
     void *stock = find_stock(program), *(*get_registry)(void);
     if (!stock ||
         !ba_ggml_set_function(&get_registry, ba_ggml_find_symbol(stock, "ggml_backend_cpu_reg"))) {

@@ -3,9 +3,10 @@
 #define PLUGIN_VALUES_H
 
 #include <inttypes.h>
-#include <onnxruntime_c_api.h>
-#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
 
+#include "abi/ort.h"
 #include "bandattn.h"
 
 /* The first version with kernel registries. Asking for no more lets one build serve every later

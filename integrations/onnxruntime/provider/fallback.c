@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "common/graph.h"
+#include "tally/tally.h"
 
 /* For less input than this, starting threads would cost more than they save. */
 enum { PARALLEL_BYTES = 1 << 19 };
@@ -110,10 +111,17 @@ typedef struct attempt {
     fallback *fallback;
 } attempt;
 
+static void count_taken(const fallback *f, int64_t start) {
+    if (strcmp(f->type, "TensorScatter") != 0) ba_count_taken(BA_HOST_ONNX_RUNTIME);
+    ba_add_time_since(BA_HOST_ONNX_RUNTIME, start);
+}
+
 static OrtStatus *try_both(node_run *run, const void *data) {
     const attempt *a = data;
     fallback *f = a->fallback;
+    const int64_t start = ba_nanoseconds_now();
     OrtStatus *refusal = a->function(run, a->kernel), *status = NULL;
+    if (!refusal && !run->doubt) count_taken(f, start);
     if (refusal ? run->is_unsafe : !run->doubt) return refusal;
     free_since(run, NULL);
     const char *why = refusal ? message_of(refusal) : run->doubt;
@@ -122,6 +130,9 @@ static OrtStatus *try_both(node_run *run, const void *data) {
     if (!failure) status = copy_outputs(run->context, &c.out);
     if (!failure && !status && !atomic_exchange(&f->was_used, true))
         status = report_handed_back(f->report, f->type, f->name, why);
+    if (!failure)
+        ba_count_left(BA_HOST_ONNX_RUNTIME, refusal ? "refused" : why, refusal ? why : NULL);
+    if (failure && !refusal) count_taken(f, start);
     if (failure && refusal)
         status = invalid("%s. The runtime's own kernels fail too: %s", why, message_of(failure));
     close_call(&c);

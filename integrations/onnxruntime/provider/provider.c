@@ -145,6 +145,7 @@ static void release_compiled(OrtEp *base, OrtNodeComputeInfo **kernels, size_t c
 }
 
 static OrtStatus *start_run(OrtEp *base, const OrtRunOptions *options) {
+    note_nodes_left(&((provider *)base)->report);
     return warn_if_idle(&((provider *)base)->report);
 }
 

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "common/graph.h"
+#include "tally/tally.h"
 
 enum { MAX_MESSAGE = 1024 };
 
@@ -75,7 +76,25 @@ OrtStatus *report_handed_back(report *r, const char *type, const char *name, con
     return warn(r, message);
 }
 
+static bool is_under_runner(void) { return ba_current_tally() != ba_own_tally(); }
+
+void note_nodes_left(report *r) {
+    if (!is_under_runner() || atomic_exchange(&r->has_noted, true)) return;
+    pthread_mutex_lock(&r->lock);
+    for (size_t at = 0; at < r->left.bytes;) {
+        const char *type = r->left.fields + at, *name = type + strlen(type) + 1;
+        const char *why = name + strlen(name) + 1;
+        char note[MAX_MESSAGE];
+        (void)snprintf(note, sizeof note, "ONNX Runtime kept %s nodes: %s", type, why);
+        ba_add_note(ba_current_tally(), note);
+        at = (size_t)(why - r->left.fields) + strlen(why) + 1;
+    }
+    pthread_mutex_unlock(&r->lock);
+}
+
 OrtStatus *warn_if_idle(report *r) {
+    if (is_under_runner())
+        return NULL; /* it gives every session the plug-in, and has its own line */
     if (r->runs_attention || atomic_exchange(&r->has_warned, true)) return NULL;
     char message[MAX_MESSAGE] = NAME " took no attention node: it found none in this model";
     pthread_mutex_lock(&r->lock);

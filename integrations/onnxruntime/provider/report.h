@@ -25,7 +25,7 @@ typedef struct report {
     pthread_mutex_t lock; /* for the lists, since runs add to them */
     node_list taken, left;
     bool runs_attention;
-    _Atomic bool has_warned;
+    _Atomic bool has_warned, has_noted;
 } report;
 
 void free_report(report *r);
@@ -40,6 +40,9 @@ OrtStatus *report_taken(report *r, const char *type, const char *name);
 OrtStatus *report_handed_back(report *r, const char *type, const char *name, const char *why);
 
 OrtStatus *warn(const report *r, const char *message);
+
+/* Tells `bandattn run` of the nodes that were left, once. */
+void note_nodes_left(report *r);
 
 /* If no kernel for attention has been made, and at most once in a session. */
 OrtStatus *warn_if_idle(report *r);

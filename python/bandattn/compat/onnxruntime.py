@@ -13,7 +13,7 @@ from .. import _core
 
 __all__ = ["enable", "enable_genai", "library_path", "nodes_left", "nodes_taken"]
 
-_NAME = "bandattn"
+NAME = "bandattn"
 _registering = Lock()
 
 
@@ -21,30 +21,36 @@ def library_path() -> Path:
     """The plug-in, which any other language can load too."""
     path = Path(_core.__file__).with_name("libbandattn_onnxruntime.so")
     if not path.exists():
-        raise RuntimeError(
-            "this bandattn was built without its ONNX Runtime plug-in. Get the headers of ONNX "
-            "Runtime 1.24 or later (conda-forge's onnxruntime-cpp has them), and reinstall from "
-            "source: CMAKE_PREFIX_PATH=<their prefix> pip install --force-reinstall --no-cache-dir"
-            " <bandattn's source>"
-        )
+        raise RuntimeError(f"{path} is missing: the plug-in is built only on Linux and macOS")
     return path
 
 
 def _devices() -> list[onnxruntime.OrtEpDevice]:
-    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == _NAME]
+    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == NAME]
+
+
+def register() -> None:
+    """Load the plug-in into the runtime, once."""
+    with _registering:
+        if not _devices():
+            onnxruntime.register_execution_provider_library(NAME, str(library_path()))
+
+
+def config_entry(options: onnxruntime.SessionOptions, key: str) -> str | None:
+    try:
+        return str(options.get_session_config_entry(key))
+    except RuntimeError:
+        return None
 
 
 def _is_enabled(options: onnxruntime.SessionOptions) -> bool:
-    try:
-        return bool(options.get_session_config_entry(f"{_NAME}.enabled"))
-    except RuntimeError:
-        return False
+    return bool(config_entry(options, f"{NAME}.enabled"))
 
 
 def _stop_fusing_if_saved(options: onnxruntime.SessionOptions) -> None:
     """The runtime cannot save nodes that a plug-in has fused."""
     if options.optimized_model_filepath and _is_enabled(options):
-        options.add_session_config_entry(f"{_NAME}.written_out", "0")
+        options.add_session_config_entry(f"{NAME}.written_out", "0")
 
 
 @cache
@@ -67,13 +73,12 @@ def enable(
     A session that is also given `providers` uses only those, so list "bandattn" first there.
     """
     options = onnxruntime.SessionOptions() if session_options is None else session_options
+    register()
     with _registering:
-        if not _devices():
-            onnxruntime.register_execution_provider_library(_NAME, str(library_path()))
         _watch_the_path_for_saving()
     if not _is_enabled(options):
         options.add_provider_for_devices(_devices(), {})
-        options.add_session_config_entry(f"{_NAME}.enabled", "1")
+        options.add_session_config_entry(f"{NAME}.enabled", "1")
     _stop_fusing_if_saved(options)
     return options
 
@@ -85,14 +90,14 @@ def _register_with_genai() -> None:
 
     with TemporaryDirectory() as folder:
         copy = shutil.copy(library_path(), folder)
-        onnxruntime_genai.register_execution_provider_library(_NAME, str(copy))
+        onnxruntime_genai.register_execution_provider_library(NAME, str(copy))
 
 
 def enable_genai(config: Any) -> Any:
     """Make the model of an `onnxruntime_genai.Config` use the plug-in. Returns the config."""
     with _registering:
         _register_with_genai()
-    config.append_provider(_NAME)
+    config.append_provider(NAME)
     return config
 
 
@@ -100,7 +105,7 @@ def _report(session: onnxruntime.InferenceSession) -> list[tuple[str, str, str]]
     """Each node's operator, name and reason, which is empty if it was taken."""
     with TemporaryDirectory() as folder:
         path = Path(folder, "nodes")
-        session.set_ep_dynamic_options({f"{_NAME}.save_report": str(path)})
+        session.set_ep_dynamic_options({f"{NAME}.save_report": str(path)})
         fields = path.read_bytes().decode(errors="replace").split("\0")[:-1]
     return list(zip(fields[::3], fields[1::3], fields[2::3], strict=True))
 
@@ -110,7 +115,7 @@ def nodes_taken(session: onnxruntime.InferenceSession) -> list[tuple[str, str]]:
 
     Attention that is written out is listed once, as its Softmax node.
     """
-    if _NAME not in session.get_providers():
+    if NAME not in session.get_providers():
         return []
     return [(operator, name) for operator, name, reason in _report(session) if not reason]
 
@@ -120,9 +125,9 @@ def nodes_left(session: onnxruntime.InferenceSession) -> list[tuple[str, str, st
 
     A node that it took is listed here too, once it has handed a call of it back to the runtime.
     """
-    if _NAME not in session.get_providers():
+    if NAME not in session.get_providers():
         raise ValueError(
             "this session does not use the plug-in: make it with enable() as its options, and if "
-            f'it has providers, with "{_NAME}" among them'
+            f'it has providers, with "{NAME}" among them'
         )
     return [(operator, name, reason) for operator, name, reason in _report(session) if reason]

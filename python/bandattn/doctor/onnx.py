@@ -3,6 +3,7 @@
 from typing import Any
 
 from numpy.typing import NDArray
+
 from onnx import helper
 
 _INPUTS = ("Q", "K", "V", "attn_mask", "past_key", "past_value", "nonpad_kv_seqlen")

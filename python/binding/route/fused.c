@@ -11,6 +11,8 @@
 /* With fewer queries, most lanes of our backward kernel are idle, and PyTorch's is the faster. */
 enum { MIN_BACKWARD_QUERIES = 16 };
 
+#define OTHER_TENSORS "float64, or other tensors that the kernels do not take"
+
 static bandattn_tensor rows_of(torch_tensor tensor) { return tokens_first(view_of(tensor)); }
 
 static bandattn_tensor rows_to_write(torch_tensor tensor) {
@@ -81,7 +83,7 @@ static bool describe(const torch_value *qkv, options o, bandattn_args *a, bandat
            (!o.mask || is_mask);
 }
 
-static bool attend(const torch_value *stack, options o, torch_tensor *results) {
+static bool attend(const torch_value *stack, options o, torch_tensor *results, why_left *why) {
     bandattn_args a;
     bandattn_band band;
     if (!describe(stack, o, &a, &band)) return false;
@@ -89,7 +91,7 @@ static bool attend(const torch_value *stack, options o, torch_tensor *results) {
     results[1] = empty_by_token(stack[0].tensor, 3);
     a.out = rows_to_write(results[0]);
     a.lse = view_of(results[1]);
-    if (!a.lse.dtype || bandattn_attention(NULL, &a, NULL) != BANDATTN_OK) return false;
+    if (!a.lse.dtype || !timed_attention(&a, why)) return false;
     float *lse = a.lse.data; /* PyTorch's is 0 for a row that sees no key */
     for (int64_t n = a.lse.shape[0] * a.lse.shape[1] * a.lse.shape[2] - 1; o.mask && n >= 0; n--)
         lse[n] = lse[n] == -INFINITY ? 0 : lse[n];
@@ -101,20 +103,24 @@ void fused_forward(torch_value *stack, uint64_t Py_UNUSED(arguments), uint64_t P
     const options o = options_at(stack + 3);
     torch_tensor results[2] = {NULL};
     torch_error failed = 0;
-    const bool ran = attend(stack, o, results);
-    if (!ran) {
+    why_left why = {.reason = OTHER_TENSORS};
+    if (!attend(stack, o, results, &why)) {
         release(results, 2);
         failed = torch.fused_forward(stack[0].tensor, stack[1].tensor, stack[2].tensor, o.dropout,
                                      o.causal, o.mask, o.scale, &results[0], &results[1]);
     }
-    count_native_call(ran);
+    count_forward_call(&why);
     finish(stack, 3, failed, results, 2);
 }
 
-static bool differentiate(torch_value *stack, options o, torch_tensor *results) {
+static bool differentiate(torch_value *stack, options o, torch_tensor *results, why_left *why) {
     bandattn_args a;
     bandattn_band band;
-    if (!describe(stack + 1, o, &a, &band) || a.q.shape[1] < MIN_BACKWARD_QUERIES) return false;
+    if (!describe(stack + 1, o, &a, &band)) return false;
+    if (a.q.shape[1] < MIN_BACKWARD_QUERIES) {
+        why->reason = "a backward pass so small that PyTorch's is faster";
+        return false;
+    }
     torch_tensor dense; /* dO is expanded after out.sum(), and the kernels gather that slowly */
     if (view_of(stack[0].tensor).rank == 4 && !view_of(stack[0].tensor).stride[3] &&
         !torch.clone(stack[0].tensor, &dense)) {
@@ -129,7 +135,7 @@ static bool differentiate(torch_value *stack, options o, torch_tensor *results) 
         sizeof g, .d_out = rows_of(stack[0].tensor), .d_q = rows_to_write(results[0]),
         .d_k = rows_to_write(results[1]), .d_v = rows_to_write(results[2])};
     return g.d_out.dtype && g.d_q.dtype && g.d_k.dtype && g.d_v.dtype &&
-           bandattn_backward(NULL, &a, &g, NULL) == BANDATTN_OK;
+           timed_backward(&a, &g, why);
 }
 
 /* d_out, q, k, v, out, lse, options -> d_q, d_k, d_v */
@@ -138,12 +144,14 @@ void fused_backward(torch_value *stack, uint64_t Py_UNUSED(arguments),
     const options o = options_at(stack + 6);
     torch_tensor results[3] = {NULL};
     torch_error failed = 0;
-    if (!differentiate(stack, o, results)) {
+    why_left why = {.reason = OTHER_TENSORS};
+    if (!differentiate(stack, o, results, &why)) {
         release(results, 3);
         failed =
             torch.fused_backward(stack[0].tensor, stack[1].tensor, stack[2].tensor, stack[3].tensor,
                                  stack[4].tensor, stack[5].tensor, o.dropout, o.causal, o.mask,
                                  o.scale, &results[0], &results[1], &results[2]);
     }
+    count_backward_call(&why);
     finish(stack, 6, failed, results, 3);
 }

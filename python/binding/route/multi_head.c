@@ -94,7 +94,7 @@ static void spoil_empty_rows(const bandattn_args *a) {
             memset((char *)a->out.data + row * dim * bytes, 0xff, (size_t)(dim * bytes));
 }
 
-static bool attend(const torch_value *stack, const int64_t *shape, torch_tensor *t) {
+static bool attend(const torch_value *stack, const int64_t *shape, torch_tensor *t, why_left *why) {
     bandattn_args a = {sizeof a, .q = heads_of(t[QKV], shape, 0, 3),
                        .k = heads_of(t[QKV], shape, 1, 3), .v = heads_of(t[QKV], shape, 2, 3),
                        .out = heads_of(t[CONTEXT], shape, 0, 1)};
@@ -113,13 +113,13 @@ static bool attend(const torch_value *stack, const int64_t *shape, torch_tensor 
         a.mask.dtype = BANDATTN_BOOL;
         a.lse = tokens_first(bandattn_tensor_of(view_of(t[LSE]).data, BANDATTN_F32, 3, shape));
     }
-    if (bandattn_attention(NULL, &a, NULL) != BANDATTN_OK) return false;
+    if (!timed_attention(&a, why)) return false;
     if (a.lse.dtype) spoil_empty_rows(&a);
     return true;
 }
 
 static bool run(const torch_value *stack, const bandattn_tensor *x, torch_tensor *t,
-                torch_tensor *out) {
+                torch_tensor *out, why_left *why) {
     const int64_t rows = x->shape[0] * x->shape[1], width = x->shape[2],
                   heads = stack[HEADS].integer;
     const int64_t shape[] = {x->shape[0], x->shape[1], heads, width / heads};
@@ -134,7 +134,7 @@ static bool run(const torch_value *stack, const bandattn_tensor *x, torch_tensor
            !as_matrix(is_dense ? stack[QUERY].tensor : *out, rows, width, width, 1, &t[X_ROWS]) &&
            !empty_matrix(rows, 3 * width, type, &t[QKV]) &&
            !linear(t[X_ROWS], &stack[QKV_WEIGHT], &t[QKV_WEIGHT_T], t[QKV]) &&
-           !empty_matrix(rows, width, type, &t[CONTEXT]) && attend(stack, shape, t) &&
+           !empty_matrix(rows, width, type, &t[CONTEXT]) && attend(stack, shape, t, why) &&
            !as_matrix(*out, rows, width, width, 1, &t[OUT_ROWS]) &&
            !linear(t[CONTEXT], &stack[OUT_WEIGHT], &t[OUT_WEIGHT_T], t[OUT_ROWS]);
 }
@@ -150,10 +150,11 @@ static void release_arguments(torch_value *stack) {
 void multi_head(torch_value *stack, uint64_t Py_UNUSED(arguments), uint64_t Py_UNUSED(outputs)) {
     const bandattn_tensor x = view_of(stack[QUERY].tensor);
     torch_tensor temporaries[TEMPORARIES] = {NULL}, results[2] = {NULL};
-    const bool ran = is_ours(stack, &x) && run(stack, &x, temporaries, &results[0]) &&
+    why_left why = {.reason = "nn.MultiheadAttention that returns its weights, or is in float64"};
+    const bool ran = is_ours(stack, &x) && run(stack, &x, temporaries, &results[0], &why) &&
                      !torch.undefined(&results[1]);
     release(temporaries, TEMPORARIES);
-    count_native_call(ran);
+    count_forward_call(&why);
     if (ran) {
         release_arguments(stack);
         stack[0].tensor = results[0];

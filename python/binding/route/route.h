@@ -6,6 +6,7 @@
 #include <Python.h>
 #include <stdatomic.h>
 
+#include "bandattn.h"
 #include "torch_abi.h"
 
 extern PyMethodDef route_methods[];
@@ -13,7 +14,17 @@ extern PyMethodDef route_methods[];
 /* While it is false, a kernel that is still registered hands each call on. */
 extern atomic_bool route_is_open;
 
-void count_native_call(bool was_routed);
+/* A call ran on us if `why_left` has no reason. Only forward calls are among a route's counts. */
+typedef struct why_left {
+    const char *reason;
+    bandattn_error error; /* its message adds to the reason */
+} why_left;
+void count_forward_call(const why_left *why);
+void count_backward_call(const why_left *why);
+
+/* Run a call on the default context, and add its time to the tally. */
+bool timed_attention(const bandattn_args *a, why_left *why);
+bool timed_backward(const bandattn_args *a, const bandattn_gradients *g, why_left *why);
 
 torch_kernel fused_forward, fused_backward, multi_head;
 

@@ -178,10 +178,3 @@ print(peak() - before, out.min(), out.max())
     kib, low, high = map(float, run(code, BANDATTN_NUM_THREADS="2").split())
     assert kib < 2 * 32 * 1024
     assert low == high == 1
-
-
-def test_the_onnx_plug_in_was_built_if_its_headers_were_fetched():
-    """Its own tests skip themselves without it."""
-    if not (Path(__file__).parents[3] / "build/onnxruntime").exists():
-        pytest.skip("`make onnxruntime-headers` has not run")
-    assert Path(bandattn._core.__file__).with_name("libbandattn_onnxruntime.so").exists()

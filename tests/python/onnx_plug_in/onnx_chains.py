@@ -2,8 +2,8 @@
 
 import numpy as np
 import onnx.parser
-from onnx import helper, numpy_helper
 
+from onnx import helper, numpy_helper
 from onnx_models import model_of, normal
 
 LOWEST = np.finfo(np.float32).min

@@ -5,17 +5,11 @@ import os
 
 import numpy as np
 import onnxruntime
-import pytest
+
+from bandattn.compat.onnxruntime import enable, nodes_left, nodes_taken
 from onnx import helper
 
-from bandattn.compat.onnxruntime import enable, library_path, nodes_left, nodes_taken
-
 onnxruntime.set_default_logger_severity(4)
-
-try:
-    library_path()
-except RuntimeError:
-    pytest.skip("the ONNX Runtime plug-in was not built", allow_module_level=True)
 
 # `make sanitize-onnx` names another build of the plug-in.
 if SANITIZED := os.environ.get("BANDATTN_TEST_ONNX_PLUG_IN"):

@@ -7,9 +7,9 @@ import sys
 from collections import Counter
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
 
 from bandattn.compat.onnxruntime import nodes_left, nodes_taken
+from onnx import TensorProto, helper, numpy_helper
 from onnx_models import attention_model, model_of, run, session_of, type_of
 from onnx_nodes import (
     MASKS,

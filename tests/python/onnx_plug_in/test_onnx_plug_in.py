@@ -4,11 +4,11 @@ import numpy as np
 import onnxruntime
 import pytest
 from ml_dtypes import bfloat16
-from onnx import TensorProto, helper
 
 from bandattn.compat import onnxruntime as plug_in
 from bandattn.compat.onnxruntime import enable, nodes_taken
 from definition import define
+from onnx import TensorProto, helper
 from onnx_models import attention_model, model_of, normal, run, session_of
 
 
@@ -197,8 +197,8 @@ def test_enabling_twice_and_not_at_all():
     assert nodes_taken(onnxruntime.InferenceSession(model)) == []
 
 
-def test_a_build_without_it_says_how_to_get_it(monkeypatch, tmp_path):
+def test_a_build_without_it_says_so(monkeypatch, tmp_path):
     monkeypatch.setattr(plug_in._core, "__file__", str(tmp_path / "_core.so"))
     monkeypatch.setattr(plug_in, "_devices", list)
-    with pytest.raises(RuntimeError, match="CMAKE_PREFIX_PATH"):
+    with pytest.raises(RuntimeError, match="is missing"):
         enable()

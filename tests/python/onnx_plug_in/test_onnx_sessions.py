@@ -5,13 +5,13 @@ import subprocess
 import sys
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
-from onnx import helper
 from onnxruntime import ExecutionMode, ExecutionOrder, GraphOptimizationLevel
 
+import onnx
 from bandattn.compat.onnxruntime import enable, nodes_left, nodes_taken
+from onnx import helper
 from onnx_chains import FEEDS, PATTERNS, H, graph_of
 from onnx_models import assert_agree, run, session_of
 

@@ -5,11 +5,11 @@ import onnx.backend.test.case.node.attention
 import onnx.backend.test.case.node.tensorscatter
 import pytest
 from ml_dtypes import bfloat16
-from onnx import helper
 from onnx.backend.test.runner import Runner
 from onnx.reference import ReferenceEvaluator
 
 from bandattn.compat.onnxruntime import nodes_left, nodes_taken
+from onnx import helper
 from onnx_models import attention_model, model_of, run, session_of, type_of
 from onnx_nodes import standard_node
 

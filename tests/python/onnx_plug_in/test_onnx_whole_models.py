@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import numpy as np
-import onnx
 import onnxruntime
 import onnxruntime_genai
 import pytest
@@ -15,6 +14,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from onnxruntime.transformers.fusion_options import FusionOptions
 from onnxruntime.transformers.optimizer import optimize_model
 
+import onnx
 from bandattn.compat.onnxruntime import enable, enable_genai, library_path, nodes_left, nodes_taken
 from onnx_models import assert_agree, assert_same, session_of
 

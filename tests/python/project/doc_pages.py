@@ -75,9 +75,8 @@ def _run_python(page: Path, example: Example, namespace: dict) -> str:
     try:
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(code, namespace)
-    except (OSError, RuntimeError) as error:
-        no_model = isinstance(error, OSError) and "from_pretrained" in example.code
-        if not (no_model or "built without its ONNX Runtime plug-in" in str(error)):
+    except OSError as error:
+        if "from_pretrained" not in example.code:
             raise
         print(f"{page.name} from line {example.line} on: {error}")
         sys.exit(SKIPPED)

@@ -15,7 +15,7 @@ import bandattn
 from bandattn.compat.transformers import _private
 
 PACKAGE = Path(bandattn.__file__).parent
-HOMES = {"_torch_private.py", "compat/transformers/_private.py"}
+HOMES = {"_hosts/onnx_runtime.py", "_torch_private.py", "compat/transformers/_private.py"}
 
 
 def private_names(tree):

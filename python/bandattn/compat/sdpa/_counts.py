@@ -30,8 +30,9 @@ class Calls:
         return f"Calls(routed={self.routed}, passed={self.passed})"
 
 
-def count(routed: bool) -> None:
-    _core.count_call(routed)
+def count(why_left: str | None) -> None:
+    """A forward call, which ran on us unless there is a reason."""
+    _core.count_call(why_left)
 
 
 def counted_by_thread() -> int:

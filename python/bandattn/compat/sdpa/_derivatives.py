@@ -58,7 +58,7 @@ def transformed_sdpa(host: Callable[..., Any], query: Tensor, *args: Any, **kwar
         result = host(query, *args, **kwargs)
     # A transform may decompose the call before it reaches a kernel that counts.
     if counted_by_thread() == counted and query.is_cpu and not is_fake(query):
-        count(routed=False)
+        count("a transform of torch.func, or a forward-mode derivative")
     return result
 
 

@@ -1,11 +1,11 @@
 """PyTorch's `scaled_dot_product_attention`."""
 
 import math
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from ..._arrays import advise_huge_pages, needs_operator
 from ..._attention import run
@@ -33,7 +33,13 @@ def _matched_heads(q: Tensor, k: Tensor, v: Tensor, gqa: bool) -> list[Tensor]:
     ]
 
 
-def _causal_options(bias: CausalBias, sq: int, sk: int, is_causal: bool) -> dict[str, Any]:
+def _is_causal_bias(mask: Tensor | None) -> bool:
+    """Its module takes seconds to import, and whoever has such a bias has imported it."""
+    module = sys.modules.get("torch.nn.attention.bias")
+    return module is not None and isinstance(mask, module.CausalBias)
+
+
+def _causal_options(bias: Any, sq: int, sk: int, is_causal: bool) -> dict[str, Any]:
     if is_causal:
         raise ValueError("attn_mask is a causal bias and is_causal is set: give only one")
     if (bias.seq_len_q, bias.seq_len_kv) != (sq, sk):
@@ -41,7 +47,7 @@ def _causal_options(bias: CausalBias, sq: int, sk: int, is_causal: bool) -> dict
             f"attn_mask is a causal bias for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, "
             f"but there are {sq} and {sk}"
         )
-    lower = bias.variant == CausalVariant.LOWER_RIGHT
+    lower = bias.variant.name == "LOWER_RIGHT"
     return {"causal": True, "align": "bottom_right" if lower else "top_left"}
 
 
@@ -84,7 +90,7 @@ def scaled_dot_product_attention(
     shape = (*leading, *q.shape[-3:-1], v.shape[-1])[rank - max(ranks) :]
 
     options: dict[str, Any] = {"causal": is_causal, "align": "top_left"}
-    if isinstance(attn_mask, CausalBias):
+    if _is_causal_bias(attn_mask):
         options, attn_mask = _causal_options(attn_mask, q.shape[-2], k.shape[-2], is_causal), None
     elif attn_mask is not None:
         mask = _with_rank(attn_mask, rank)

@@ -17,7 +17,7 @@ import torch
 from torch.autograd import forward_ad
 
 from ... import _core
-from ..._torch_private import TORCH_EXTENSION, destroy_library, in_forward_mode
+from ..._torch_private import TORCH_EXTENSION, destroy_library, in_forward_mode, never_trace
 from . import _derivatives, _unfused
 from ._counts import Calls, count
 
@@ -26,7 +26,7 @@ _COMPOSITE, _TRANSFORMS = "CompositeImplicitAutograd", "FuncTorchDynamicLayerFro
 
 
 def _pass_on(host: Callable[..., Any], *arguments: Any) -> Any:
-    count(routed=False)
+    count("nested tensors in nn.TransformerEncoder, where PyTorch's kernel is faster")
     return host(*arguments)
 
 
@@ -53,17 +53,20 @@ _libraries: dict[_Kernel, torch.library.Library] = {}
 _enter_dual_level = forward_ad.enter_dual_level
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]  # or it would trace these frames too
-def _dispatch(ours: Callable[..., Any], theirs: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+def _call(ours: Callable[..., Any], theirs: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     host = partial(theirs.call_boxed, keys)
     return ours(host, *args, **kwargs) if _open_routes else host(*args, **kwargs)
+
+
+# Or the compiler would trace these frames too. torch.compiler.disable takes seconds to import it.
+never_trace(_call)
 
 
 def _register(kernel: _Kernel) -> None:
     if kernel in _libraries:
         return
     name, key, found_under, ours = kernel
-    function = partial(_dispatch, ours, torch.library.get_kernel(f"aten::{name}", found_under))
+    function = partial(_call, ours, torch.library.get_kernel(f"aten::{name}", found_under))
     _libraries[kernel] = library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():  # PyTorch says this once in a process
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")

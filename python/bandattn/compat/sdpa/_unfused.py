@@ -8,6 +8,7 @@ checkpoint is recording it, and the dropout mask is the one that PyTorch would d
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
+from time import perf_counter_ns
 from typing import Any
 
 import torch
@@ -50,9 +51,11 @@ class _Attention(torch.autograd.Function):
             d_q, d_k, d_v = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
             with suppress(ValueError, TypeError):  # d_out is batched, say, and has no memory
                 d_rows = d_out.resolve_neg() if d_out.stride(-1) == 1 else d_out.contiguous()
+                start = perf_counter_ns()
                 _core.sdpa_backward(
                     dict(call, q=q, k=k, v=v, d_out=d_rows, d_q=d_q, d_k=d_k, d_v=d_v)
                 )
+                _core.add_route_time(perf_counter_ns() - start, 1)
                 return None, d_q, d_k, d_v
         with torch.autocast("cpu", enabled=False):
             return None, *_gradients_by_math(qkv, call, d_out)
@@ -138,7 +141,9 @@ def _attend(given: Sequence[Tensor], call: dict[str, Any]) -> tuple[Tensor, Tens
     if call["dropout"]:
         keep = out.new_empty((*rows, k.shape[2]), dtype=torch.bool)
         call["dropout_mask"] = keep.bernoulli_(1 - call["dropout"])
+    start = perf_counter_ns()
     _calls.attend(call, _core.sdpa)
+    _core.add_route_time(perf_counter_ns() - start)
     if trains:
         out = _Attention.apply(call, *(x.requires_grad_() for x in qkv))
 
@@ -150,6 +155,12 @@ def _attend(given: Sequence[Tensor], call: dict[str, Any]) -> tuple[Tensor, Tens
     weights = make_subclass(_Weights, call["lse"])
     weights.compute = compute
     return out.to(query.dtype), weights
+
+
+def _why_left(query: Tensor, key: Tensor, value: Tensor) -> str:
+    if query.is_nested or query.ndim != 4 or _is_worth_taking(query, key, value):
+        return "PyTorch chose its math back end, as for a mask with a gradient or tensors not in 4D"
+    return "a call of PyTorch's math back end, so small that that is faster"
 
 
 def math(
@@ -181,7 +192,7 @@ def math(
         ):
             call = {"mask": attn_mask, "causal": is_causal, "scale": scale, "dropout": dropout_p}
             results = _attend((query, key, value), call)
-        count(routed=results is not None)
+        count(_why_left(query, key, value) if results is None else None)
         if results is not None:
             return results
     tensors = query, key, value, attn_mask

@@ -24,6 +24,7 @@ from ._selection import (
     selected_keys,
     selection_as_mask,
 )
+from ._step import plain_step
 from ._tracing import can_read_values
 from ._traits import traits_of_layer
 from ._visibility import apply_both, visible_keys
@@ -113,6 +114,9 @@ def attention_forward(
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes (B, H, S, D) tensors and gives (B, Sq, H, Dv), as transformers expects."""
+    out = None if dropout else plain_step(query, key, value, attention_mask, scaling, keywords)
+    if out is not None:
+        return out, None
     refuse_unknown_tensors(module, keywords)
     if not query.shape[0] == key.shape[0] == value.shape[0]:  # eager attention broadcasts them
         (batch,) = torch.broadcast_shapes(query.shape[:1], key.shape[:1], value.shape[:1])

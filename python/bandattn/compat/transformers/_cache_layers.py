@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from ..._torch_private import is_intercepted, shares_memory
 from ._loans import Loan
 from ._storage import Storage, StoredAs, store
 
@@ -100,6 +101,29 @@ class GrowingLayer(DynamicLayer):
         self.length += keys.shape[2]
         return self._lend(KEYS, 0), self._lend(VALUES, 0)
 
+    def _can_copy(self, keys: Tensor, values: Tensor) -> bool:
+        """Whether a step is two plain copies. Between a model's matrix products Python runs with
+        cold caches, and the general path then takes longer than DynamicCache's copy of a short
+        context."""
+        if self.is_sliding or self.contiguous or self.length >= self.capacity or is_intercepted():
+            return False
+        for states, storage in zip((keys, values), self.storages, strict=True):
+            batch, _, heads, dim = (data := storage.data).shape
+            if states.shape != (batch, heads, 1, dim) or states.dtype != data.dtype:
+                return False
+            if storage.is_quantized or states.requires_grad or shares_memory(data):
+                return False
+            if (
+                data.is_inference() and not torch.is_inference_mode_enabled()
+            ):  # PyTorch would refuse
+                return False
+        return True
+
+    def _copy(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        at, (k, v) = self.length, self.storages
+        self.length = at + 1
+        return k.with_token(keys, at), v.with_token(values, at)
+
     # A graph cannot tell who holds a tensor.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update(
@@ -107,6 +131,8 @@ class GrowingLayer(DynamicLayer):
     ) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
+        if self._can_copy(key_states, value_states):
+            return self._copy(key_states, value_states)
         self._before_a_change()
         return self._append(key_states, value_states)
 

@@ -29,6 +29,7 @@ class BandMask(LazyTensor):
     band: dict[str, Any] | None
     request: dict[str, Any]  # the keywords that `make_mask` got
     is_optional: bool  # the model allows None in place of this causal mask
+    open_keys: int  # if it is for one query that sees all its keys, their number; otherwise 0
     dense_mask: Tensor | None  # bool, for a mask function that is not a band
 
     def build(self) -> Tensor:
@@ -65,6 +66,18 @@ def has_no_padding(request: dict[str, Any]) -> Tensor | bool:
     return padding_mask.all()
 
 
+def _open_keys(band: dict[str, Any] | None, request: dict[str, Any]) -> int:
+    if band is None or request["q_length"] != 1 or not can_read_values():
+        return 0
+    position, origin, keys = request["q_offset"], request["kv_offset"], request["kv_length"]
+    is_bounds = band.keys() <= {"left", "right", "q_offset", "kv_origin"}
+    if not (is_bounds and type(position) is type(origin) is int):
+        return 0
+    left, right = band.get("left"), band.get("right")
+    sees_first = left is None or position - left <= origin
+    return keys if sees_first and (right is None or position + right >= origin + keys - 1) else 0
+
+
 def make_mask(**request: Any) -> Tensor | None:
     """Takes the keywords of transformers' own mask functions."""
     may_skip = request.get("allow_is_bidirectional_skip")
@@ -95,5 +108,6 @@ def make_mask(**request: Any) -> Tensor | None:
     shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
     mask = BandMask.placeholder(shape, dtype, request.get("device"))
     mask.band, mask.request, mask.is_optional = band, request, is_optional
+    mask.open_keys = _open_keys(band, request)
     mask.dense_mask = _real_mask(request, torch.bool) if band is None else None
     return mask

@@ -85,6 +85,13 @@ class Storage:
         wide = dequantize(self.data, format=self.format, scale=self.scale)
         return wide.to(self.dtype).transpose(1, 2)
 
+    def with_token(self, states: Tensor, slot: int) -> Tensor:
+        """Stores one token of floats, and gives the states up to it."""
+        batch, token, head, channel = self.data.stride()
+        shape, strides = states.shape, (batch, head, token, channel)
+        self.data.as_strided(shape, strides, slot * token).copy_(states)
+        return self.data.as_strided((*shape[:2], slot + 1, shape[3]), strides)
+
     def overwrite(self, states: Tensor, positions: range) -> None:
         """Stores the rows of a model's states that differ from what their slots hold. The others
         keep their bits, which quantising them again might not."""

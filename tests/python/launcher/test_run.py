@@ -16,7 +16,7 @@ from bandattn import _run
 
 RUN = [sys.executable, "-m", "bandattn", "run"]
 HANG_SECONDS = 900
-WARNING = "bandattn: warning: took 0 attention calls and left 0 to ggml. "
+WARNING = "bandattn: warning: took 0 attention calls. "
 
 # Prints each signal as it comes. SIGWINCH ends it, and is delivered after any that are pending.
 LISTENER = """
@@ -124,7 +124,7 @@ def test_the_command_gets_its_callers_environment(given):
     found = subprocess.check_output([*RUN, "--", shutil.which("env"), "-0"], env=given)
     entries = [os.fsdecode(entry).split("=", 1) for entry in found.split(b"\0")[:-1]]
     assert entries[:-2] == [list(item) for item in given.items()]
-    assert [name for name, _ in entries[-2:]] == ["LD_PRELOAD", "BANDATTN_GGML_TALLY"]
+    assert [name for name, _ in entries[-2:]] == ["LD_PRELOAD", "BANDATTN_RUN"]
 
 
 @pytest.mark.parametrize("name", ["SIGCHLD", "SIGINT", "SIGTERM"])

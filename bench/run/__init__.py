@@ -1,0 +1,1 @@
+"""Unchanged Python programs on real models, with and without `bandattn run`."""
