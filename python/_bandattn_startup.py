@@ -67,6 +67,10 @@ class _Finder:
         return None
 
 
+def is_active() -> bool:
+    return _Finder in sys.meta_path
+
+
 def _start(folder: str) -> None:
     """The runner links to its own copy of this file. Another environment may have any version."""
     try:

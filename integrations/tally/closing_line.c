@@ -84,8 +84,8 @@ void ba_add_closing_line(ba_line *l, const ba_tally *t, const char *ggml_cause) 
     for (int host = BA_HOST_GGML + 1; !is_explained && host < BA_HOSTS; host++)
         if (t->hosts[host].is_loaded) ba_add_text(l, ". %s", hosts[host].why_idle);
     if (is_idle && strlen(l->text) == counts_end)
-        ba_add_text(l, ". No libggml-cpu was seen, and no Python imported PyTorch or ONNX Runtime. "
-                       "So the command ran no model on those, or has a static build of ggml, which "
-                       "must be linked with the plug-in");
+        ba_add_text(l, ". No libggml-cpu was seen, and no import of PyTorch or ONNX Runtime. So "
+                       "the command ran no model on those, or cleared its environment, or has a "
+                       "static build of ggml, which must be linked with the plug-in");
     if (strlen(l->text) > counts_end) ba_add_text(l, ".");
 }

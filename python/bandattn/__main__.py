@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         "--rounds",
         type=int,
         metavar="N",
-        help="pairs of runs, after one to warm up; default: 3 to 15, as fit in a minute",
+        help="pairs of runs, after one to warm up; at least 2, and by default 3 to 15, as fit in a minute",
     )
     compare.add_argument("--json", action="store_true", help="print the result for scripts")
     compare.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -138,6 +138,8 @@ def _launch(args: argparse.Namespace) -> int:
         return _usage_error(f"{_GGML_PLUG_IN} is missing: install bandattn again")
     from . import _run  # it imports what only Unix has
 
+    if name == "run" and (hook := sys.modules.get("_bandattn_startup")) and hook.is_active():
+        return _run.become(command)  # an outer runner serves it already
     if name == "run":  # _run.py says why it needs a fresh interpreter
         runner = [sys.executable, "-I", "-S", _run.__file__, str(_GGML_PLUG_IN)]
         return os.execve(sys.executable, [*runner, *command], _run.callers_environment())

@@ -152,6 +152,16 @@ def _say(status: int, message: str) -> int:
     return status
 
 
+def become(command: list[str]) -> int:
+    """Returns only on an error."""
+    for number in signal.SIGPIPE, signal.SIGXFSZ:
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, callers_environment())
+    except OSError as error:
+        return _say(*why_it_cannot_start(command, error))
+
+
 def _start(
     command: list[str],
     environment: dict[bytes, bytes],

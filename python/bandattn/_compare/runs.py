@@ -1,6 +1,7 @@
 """Single runs of the command."""
 
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -14,6 +15,7 @@ from typing import IO, Self
 from .._run import Launch, LaunchError, Tally, callers_environment, why_it_cannot_start
 
 _OUR_LINES = b"bandattn: "
+_RAN_ON_US = re.compile(rb"bandattn: (took \d|.* is running attention)")
 
 
 class Failure(Exception):
@@ -88,10 +90,10 @@ class Runner(ExitStack):
             side = "with bandattn, after it ran without" if ours else "without bandattn"
             code = status if status > 0 else 128 - status
             raise Failure(f"the command failed {side}: {how}", code, output + errors)
-        if not ours and b" is running attention, with its " in output + errors:
+        if not ours and _RAN_ON_US.search(output + errors):
             raise Failure(
                 "the command uses bandattn by itself, so there is no stock run to compare with: "
-                "take libggml-cpu-bandattn.so out of its folder, or the plug-in out of LD_PRELOAD",
+                "take `bandattn run` out of it, or libggml-cpu-bandattn.so out of its folder",
                 2,
             )
         lines = [line for line in output.splitlines(True) if not line.startswith(_OUR_LINES)]

@@ -50,11 +50,22 @@ def _with_plug_in(session: Any, providers: list[Any], settings: Any) -> tuple[An
     register()
     if NAME not in _available_providers():  # older runtimes take a plug-in only through options
         session._sess_options = options = enable(session._sess_options)
-        options.add_session_config_entry(_ENABLED_HERE, "1")
+        if not config_entry(options, _ENABLED_HERE):
+            options.add_session_config_entry(_ENABLED_HERE, "1")
         return None, None
     # Unless the CPU provider is named, the runtime warns that it got some of the nodes.
     added = [] if _CPU in map(_name_of, providers) else [_CPU]
     return [NAME, *providers, *added], settings and [{}, *settings, *({} for _ in added)]
+
+
+def _create_as_stock(create: Callable[..., None], session: Any, providers: Any, *rest: Any) -> None:
+    """An older runtime's options may have the plug-in from an earlier session. Providers override
+    that."""
+    if session._sess_options is None or not config_entry(session._sess_options, _ENABLED_HERE):
+        return create(session, providers, *rest)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*already been configured with providers")
+        return create(session, providers or [_CPU], *rest)
 
 
 def _create(
@@ -70,20 +81,18 @@ def _create(
         return create(session, providers, *rest)
     if why := _why_not(options, names):
         note(f"An ONNX Runtime session was left as it is, since it {why}")
-        return create(session, providers, *rest)
+        return _create_as_stock(create, session, providers, *rest)
     try:
         create(session, *_with_plug_in(session, list(providers or ()), rest[0]), *rest[1:])
     except Exception as error:
         failure = str(error)
     else:
-        session._providers = [name for name in session._providers if name != NAME]
+        listed = [name for name in names if name in _available_providers()] + session._providers
+        session._providers = [name for name in dict.fromkeys(listed) if name != NAME]
         session._provider_options.pop(NAME, None)
         return None
     session._sess_options = options
-    with warnings.catch_warnings():  # of the options that an older runtime has the plug-in in
-        warnings.filterwarnings("ignore", ".*already been configured with providers")
-        # It raises the runtime's own error, if the fault is the program's.
-        create(session, providers or [_CPU], *rest)
+    _create_as_stock(create, session, providers, *rest)  # it raises if the fault is the program's
     return note(f"An ONNX Runtime session could not start with the plug-in: {failure}")
 
 

@@ -109,3 +109,12 @@ def test_of_a_long_output_the_difference_is_shown():
     assert (outputs.stock, outputs.bandattn) == tuple(
         [f"...{'x' * 100}{end}"] for end in ("cat", "dog\N{REPLACEMENT CHARACTER}")
     )
+
+
+def test_a_stable_line_that_differs_is_shown_among_noisy_ones():
+    logs = [f"took {n} ms\n" * 40 + f"label {label}\x1b" for n, label in enumerate((3, 3, 3, 7))]
+    outputs = compare_outputs([x.encode() for x in logs[:3]], [logs[3].encode()])
+    assert outputs.bandattn[-2:] == [
+        "label 7\N{REPLACEMENT CHARACTER}",
+        "... and 25 more that differ",
+    ]

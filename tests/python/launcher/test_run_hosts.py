@@ -9,7 +9,7 @@ import numpy as np
 import onnx.parser
 import pytest
 
-from launching import agrees_with_stock, under_run
+from launching import agrees_with_stock, execute, under_run
 
 BUILD = Path(__file__).parents[3] / "build"
 ATTENTION = """
@@ -96,6 +96,32 @@ def write_gguf(path):
     writer.write_tensors_to_file()
 
 
+@pytest.fixture
+def llama(tmp_path):
+    """A model, and the environment in which llama-cpp-python runs."""
+    if not (package := BUILD / "llama-cpp-python/lib/python3.11/site-packages").exists():
+        pytest.skip("llama-cpp-python needs micromamba")
+    write_gguf(model := tmp_path / "model.gguf")
+    return model, {"PYTHONPATH": package, "LLAMA_CPP_LIB_PATH": BUILD / "hosts/llama.cpp-6191/lib"}
+
+
+def test_llama_cpp_pythons_saved_states_load_with_and_without_us(llama, tmp_path):
+    model, where = llama
+    start = f"import llama_cpp, pickle; m = llama_cpp.Llama({str(model)!r}, logits_all=True)\n"
+    path = str(tmp_path / "state")
+    save = start + f"m.eval([3, 4, 5]); pickle.dump(m.save_state(), open({path!r}, 'wb'))"
+    load = (
+        start + f"m.load_state(pickle.load(open({path!r}, 'rb'))); m.eval([6]); print(m.scores[3])"
+    )
+    execute(sys.executable, "-c", save, **where)
+    wanted = execute(sys.executable, "-c", load, **where).stdout
+    output, line = under_run(sys.executable, "-c", load, **where)
+    assert output == wanted
+    assert "turned off again" in line
+    under_run(sys.executable, "-c", save, **where)
+    assert execute(sys.executable, "-c", load, **where).stdout == wanted
+
+
 @pytest.mark.parametrize(
     ("options", "start"),
     [
@@ -106,11 +132,8 @@ def write_gguf(path):
         ),
     ],
 )
-def test_llama_cpp_python(options, start, tmp_path):
-    if not (package := BUILD / "llama-cpp-python/lib/python3.11/site-packages").exists():
-        pytest.skip("llama-cpp-python needs micromamba")
-    write_gguf(model := tmp_path / "model.gguf")
-    where = {"PYTHONPATH": package, "LLAMA_CPP_LIB_PATH": BUILD / "hosts/llama.cpp-6191/lib"}
+def test_llama_cpp_python(options, start, llama):
+    model, where = llama
     # Without flash attention, ggml rounds the queries and the weights to f16.
     line = agrees_with_stock(
         "with_llama_cpp.py", model, json.dumps(options), tolerance=5e-3, **where

@@ -5,7 +5,7 @@ import venv
 
 import pytest
 
-from launching import execute, under_run
+from launching import BANDATTN, execute, under_run
 
 STATE = "import sys; print(*sorted(sys.modules), sys.path, sep='\\n')"
 
@@ -20,7 +20,7 @@ def test_only_the_hook_is_imported_and_sitecustomize_runs(tmp_path):
     assert {x.partition(".")[0] for x in differences} - sys.stdlib_module_names == {
         "_bandattn_startup"
     }
-    assert "no Python imported PyTorch or ONNX Runtime" in line
+    assert "no import of PyTorch or ONNX Runtime" in line
 
 
 @pytest.mark.parametrize("flags", [[], ["-I"]])
@@ -64,3 +64,9 @@ def test_a_python_of_another_environment_runs_as_it_is_and_is_named(tmp_path):
     assert output == execute(python, "-c", STATE).stdout
     assert f"The Python {python} is of another environment" in line
     assert "No libggml-cpu" not in line
+
+
+def test_a_runner_inside_another_leaves_the_work_to_that():
+    inner = *BANDATTN, "run", sys.executable, "-c", "import onnxruntime"
+    (line,) = execute(*BANDATTN, "run", *inner).stderr.splitlines()
+    assert "ONNX Runtime was imported" in line

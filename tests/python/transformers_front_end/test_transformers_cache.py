@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from bandattn import _core
 from bandattn.compat.transformers import InPlaceCache
 from bandattn.compat.transformers._loans import CachedStates
 from tiny_models import (
@@ -122,3 +123,14 @@ def test_what_cannot_be_stored_is_refused():
         generated_logits(
             model, padded_batch("none"), cache=InPlaceCache(model.config, k_format="q8_0")
         )
+
+
+@pytest.mark.parametrize(("family", "plain_steps"), [("llama", 30), ("mistral", 30), ("gemma2", 0)])
+def test_a_plain_decode_step_takes_the_short_way(family, plain_steps, monkeypatch):
+    """Gemma 2 has a softcap. Mistral's window hides nothing that its cache has kept."""
+    eager, ours = language_models(family)
+    step, calls = _core.step, []
+    monkeypatch.setattr(_core, "step", lambda arguments: calls.append(step(arguments)))
+    batch = padded_batch("none")
+    assert_close(generated_logits(ours, batch), generated_logits(eager, batch))
+    assert len(calls) == plain_steps

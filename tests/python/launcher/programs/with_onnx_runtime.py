@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,7 @@ def run(name, *arguments, **options):
     results[f"{name} has"] = str((session.get_providers(), session.get_provider_options()))
 
 
-shared, saving, choosing = (onnxruntime.SessionOptions() for _ in range(3))
-saving.optimized_model_filepath = str(model.with_name("saved.onnx"))
+shared, choosing = onnxruntime.SessionOptions(), onnxruntime.SessionOptions()
 choosing.set_provider_selection_policy(onnxruntime.OrtExecutionProviderDevicePolicy.PREFER_CPU)
 run("policy", choosing)
 run("plain")
@@ -29,7 +29,9 @@ run("missing GPU", providers=[("CUDAExecutionProvider", {"device_id": 0}), CPU])
 run("with settings", shared, [CPU], [{}])
 run("options again", shared)
 run("all", providers=onnxruntime.get_available_providers()[-1:])
-run("saving", saving)
+shared.optimized_model_filepath = str(model.with_name("saved.onnx"))
+warnings.simplefilter("error")
+run("saving", shared, [CPU])
 results["available"] = str(onnxruntime.get_available_providers())
 try:
     onnxruntime.InferenceSession(b"not a model")
