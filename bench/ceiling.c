@@ -66,6 +66,25 @@ __attribute__((target("avx512f,avx512bf16"))) static double dpbf16_avx512(void) 
     return 2.0 * ITERATIONS * ACCUMULATORS * 32;
 }
 
+/* The same for a product of int16 pairs, as text for the assembler with %0 += %1 . %1. */
+#define WORD_LOOP(bytes, accumulators, in_register, instructions)           \
+    typedef float vec __attribute__((vector_size(bytes)));                  \
+    vec x = {0}, spare, acc[accumulators] = {{0}};                          \
+    for (int n = 0; n < ITERATIONS; n++) {                                  \
+        UNROLL                                                              \
+        for (int i = 0; i < (accumulators); i++)                            \
+            __asm__ volatile(instructions                                   \
+                             : "+" in_register(acc[i]), "+" in_register(x), \
+                               "=" in_register(spare));                     \
+    }                                                                       \
+    return 2.0 * ITERATIONS * (accumulators) * (bytes) / sizeof(int16_t)
+
+AVX2 static double maddwd_avx2(void) {
+    WORD_LOOP(32, 12, "x", "vpmaddwd %1, %1, %2; vpaddd %2, %0, %0");
+}
+AVX2 static double dpwssd_avx(void) { WORD_LOOP(32, 12, "x", "%{vex%} vpdpwssd %1, %1, %0"); }
+AVX512 static double dpwssd_avx512(void) { WORD_LOOP(64, 24, "v", "vpdpwssd %1, %1, %0"); }
+
 __attribute__((target("amx-tile,amx-bf16"))) static double dpbf16_amx(void) {
     static const uint8_t config[64] = {
         [0] = 1,   [16] = 64, [18] = 64, [20] = 64, [22] = 64, [24] = 64,
@@ -91,29 +110,31 @@ static double fma_portable(void) { FMA_LOOP(16, 24, "+w"); }
 
 static void read_portable(const char *data, size_t size) { READ_LOOP(16); }
 
-static const struct {
-    double (*compute)(void);
-    void (*read)(const char *data, size_t size);
-} loops[] = {
-    [BANDATTN_ISA_PORTABLE] = {fma_portable, read_portable},
+static void (*const reads[])(const char *data, size_t size) = {
+    [BANDATTN_ISA_PORTABLE] = read_portable,
 #if defined(__x86_64__)
-    [BANDATTN_ISA_AVX2] = {fma_avx2, read_avx2},
-    [BANDATTN_ISA_AVX512] = {fma_avx512, read_avx512},
-    [BANDATTN_ISA_AMX] = {fma_avx512, read_avx512},
+    [BANDATTN_ISA_AVX2] = read_avx2,         [BANDATTN_ISA_AVX512] = read_avx512,
+    [BANDATTN_ISA_AMX] = read_avx512,
 #endif
-    [BANDATTN_ISA_NEON] = {fma_portable, read_portable},
+    [BANDATTN_ISA_NEON] = read_portable,
 };
 
-double bench_compute_ceiling(int isa, bool bf16, int threads) {
-    double (*compute)(void) = loops[isa].compute;
+static const struct {
+    const char *kernels;
+    double (*loop)(void);
+} products[] = {
+    {"portable", fma_portable},
 #if defined(__x86_64__)
-    if (bf16 && isa == BANDATTN_ISA_AMX) compute = dpbf16_amx;
-    if (bf16 && isa == BANDATTN_ISA_AVX512 && __builtin_cpu_is("amd") &&
-        __builtin_cpu_supports("avx512bf16"))
-        compute = dpbf16_avx512;
-#else
-    (void)bf16;
+    {"avx2", fma_avx2},         {"avx2_int16", maddwd_avx2},    {"avx_vnni", dpwssd_avx},
+    {"avx512", fma_avx512},     {"avx512_vnni", dpwssd_avx512}, {"avx512_bf16", dpbf16_avx512},
+    {"amx", dpbf16_amx},
 #endif
+};
+
+double bench_compute_ceiling(const char *kernels, int threads) {
+    double (*compute)(void) = fma_portable;
+    for (size_t n = 0; n < sizeof products / sizeof *products; n++)
+        if (strcmp(kernels, products[n].kernels) == 0) compute = products[n].loop;
     const double start = bench_seconds();
     double flop = 0;
 #pragma omp parallel for num_threads(threads) reduction(+ : flop)
@@ -133,6 +154,6 @@ double bench_read_ceiling(int isa, int threads) {
     const double start = bench_seconds();
 #pragma omp parallel for num_threads(threads)
     for (int thread = 0; thread < threads; thread++)
-        loops[isa].read(buffer + (size_t)thread * per_thread, per_thread);
+        reads[isa](buffer + (size_t)thread * per_thread, per_thread);
     return (double)per_thread * threads / (bench_seconds() - start);
 }

@@ -13,7 +13,8 @@ enum { MAX_ROUNDS = 999 };
 typedef struct settings {
     long b, h, hk, d, dv, sq, sk;
     long causal, window, sinks, softcap, alibi, padding, key_range, heads_first, mla, rounds;
-    long backward, dropout; /* dropout in percent */
+    long backward, dropout;     /* dropout in percent */
+    long against_f32, outliers; /* outliers that send both products of int16 through f32 */
     int32_t dtype;
     const char *against;      /* another build of the library */
     const ba_kernel_row *row; /* the last of the table to use */
@@ -43,7 +44,8 @@ static bool parse(int argc, char **argv, settings *s) {
                    OPTION(dv),       OPTION(sq),        OPTION(sk),          OPTION(causal),
                    OPTION(window),   OPTION(sinks),     OPTION(softcap),     OPTION(alibi),
                    OPTION(padding),  OPTION(key_range), OPTION(heads_first), OPTION(mla),
-                   OPTION(backward), OPTION(dropout),   OPTION(rounds)};
+                   OPTION(backward), OPTION(dropout),   OPTION(rounds),      OPTION(against_f32),
+                   OPTION(outliers)};
     const size_t count = sizeof options / sizeof *options;
     for (int i = 1; i < argc; i++) {
         if (strstr(argv[i], ".so")) {
@@ -121,6 +123,11 @@ static void describe(const settings *s, bandattn_args *args, bandattn_band *band
     args->out = activations(s, s->sq, s->h, s->dv);
     args->band = band;
     args->dropout = (double)s->dropout / 100;
+    for (long key = 0; s->outliers && key < s->b * s->sk * s->hk; key++) {
+        const long size = ba_dtype_size(s->dtype);
+        ba_store_real((char *)args->k.data + key * s->d * size, s->dtype, 1000);
+        ba_store_real((char *)args->v.data + key * (s->mla ? s->d : s->dv) * size, s->dtype, 1000);
+    }
     args->softcap = (double)s->softcap;
     band->causal = s->causal != 0;
     band->window = s->window;
@@ -180,17 +187,24 @@ static double seconds_per_call(const runner *r) {
     return (bench_seconds() - start) / calls;
 }
 
-static int compare_builds(const settings *s, const runner *own) {
-    void *library = dlopen(s->against, RTLD_NOW);
+/* Against another build, or else against the same call in f32 over the 16-bit cache. */
+static int compare(const settings *s, const runner *own) {
     runner other = *own;
-    other.context = NULL;
-    if (library) {
-        *(void **)&other.attention = dlsym(library, "bandattn_attention");
-        *(void **)&other.backward = dlsym(library, "bandattn_backward");
-    }
-    if (!library || !other.attention || !other.backward) {
-        printf("%s is not a bandattn library: %s\n", s->against, dlerror());
-        return 1;
+    bandattn_args baseline = *own->args;
+    if (s->against) {
+        void *library = dlopen(s->against, RTLD_NOW);
+        other.context = NULL;
+        if (library) {
+            *(void **)&other.attention = dlsym(library, "bandattn_attention");
+            *(void **)&other.backward = dlsym(library, "bandattn_backward");
+        }
+        if (!library || !other.attention || !other.backward) {
+            printf("%s is not a bandattn library: %s\n", s->against, dlerror());
+            return 1;
+        }
+    } else {
+        baseline.compute = BANDATTN_F32;
+        other.args = &baseline;
     }
     double ratios[MAX_ROUNDS], times[MAX_ROUNDS];
     for (long round = 0; round < s->rounds; round++) {
@@ -198,8 +212,8 @@ static int compare_builds(const settings *s, const runner *own) {
         times[round] = seconds_per_call(own);
         ratios[round] = (round % 2 ? before : seconds_per_call(&other)) / times[round];
     }
-    printf("%9.3f ms, %.3fx the speed of the other build\n", median(times, s->rounds) * 1e3,
-           median(ratios, s->rounds));
+    printf("%9.3f ms, %.3fx the speed of %s\n", median(times, s->rounds) * 1e3,
+           median(ratios, s->rounds), s->against ? "the other build" : "f32 compute");
     return 0;
 }
 
@@ -232,7 +246,7 @@ int main(int argc, char **argv) {
         printf("%s does not run this type on this CPU: %s would\n", s.row->name, kernels);
         return 1;
     }
-    if (s.against) return compare_builds(&s, &own);
+    if (s.against || s.against_f32) return compare(&s, &own);
 
     double pairs = 0;
     for (long i = 0; i < s.sq; i++)
@@ -247,8 +261,7 @@ int main(int argc, char **argv) {
 
     double times[MAX_ROUNDS], of_compute[MAX_ROUNDS], of_reads[MAX_ROUNDS];
     for (long round = 0; round < s.rounds; round++) {
-        const double compute = bench_compute_ceiling(
-            isa, row_named(kernels)->compute == BANDATTN_BF16, info.num_threads);
+        const double compute = bench_compute_ceiling(kernels, info.num_threads);
         const double reads = memory_bound ? bench_read_ceiling(isa, info.num_threads) : INFINITY;
         times[round] = seconds_per_call(&own);
         of_compute[round] = flop / times[round] / compute;

@@ -16,22 +16,23 @@ _ceilings = ctypes.CDLL(str(Path(__file__).parents[1] / "build/release/bench/lib
 _ceilings.bench_compute_ceiling.restype = _ceilings.bench_read_ceiling.restype = ctypes.c_double
 
 
-def _rate(loop: Callable[..., float], *arguments: int) -> float:
-    isa = _ISAS.index(bandattn.info().isa)
+def _rate(loop: Callable[..., float], *arguments: int | bytes) -> float:
     wait_until_idle()
-    loop(isa, *arguments)  # wakes the threads
-    return loop(isa, *arguments)
+    loop(*arguments)  # wakes the threads
+    return loop(*arguments)
 
 
-def compute_ceiling(dtype: str, threads: int) -> float:
-    """FLOP/s of the fastest multiply-add that this CPU has for the type."""
-    uses_bf16 = {"f32": False, "f16": False, "bf16": True}[dtype]  # f16 is multiplied in f32
-    return _rate(_ceilings.bench_compute_ceiling, uses_bf16, threads)
+def compute_ceiling(dtype: str, threads: int, backward: bool = False) -> float:
+    """FLOP/s of the multiply-add that the kernels for the type use."""
+    kernels = bandattn.info().kernels
+    is_int16 = kernels[dtype].endswith(("int16", "vnni"))  # which has no backward pass
+    name = kernels["f32" if backward and is_int16 else dtype]
+    return _rate(_ceilings.bench_compute_ceiling, name.encode(), threads)
 
 
 def read_ceiling(threads: int) -> float:
     """The memory bandwidth of a streaming read, in bytes/s."""
-    return _rate(_ceilings.bench_read_ceiling, threads)
+    return _rate(_ceilings.bench_read_ceiling, _ISAS.index(bandattn.info().isa), threads)
 
 
 def cpu_name() -> str:

@@ -36,7 +36,7 @@ def compare(p: Problem, rounds: int) -> dict[str, Any]:
     flop = 2.5 * p.w.flop  # five matrix products, where the forward pass has two
     times = alternate(
         {
-            "ceiling": lambda: flop / compute_ceiling(p.dtype, threads),
+            "ceiling": lambda: flop / compute_ceiling(p.dtype, threads, backward=True),
             "ours": timed(ours),
             "pytorch": timed(theirs),
         },

@@ -68,7 +68,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
   bandattn_kernels(bandattn_avx2 avx2 VEC AVX2 FLAGS ${avx2})
-  list(APPEND bandattn_parts bandattn_avx2)
+  set(integer_kernels int16/prefill_int16.c)
+  bandattn_kernels(bandattn_avx2_int16 avx2_int16 VEC AVX2 SOURCES ${integer_kernels} FLAGS ${avx2})
+  bandattn_kernels(bandattn_avx_vnni avx_vnni VEC AVX2 SOURCES ${integer_kernels}
+                   FLAGS ${avx2} -mavxvnni -DBA_VNNI)
+  list(APPEND bandattn_parts bandattn_avx2 bandattn_avx2_int16 bandattn_avx_vnni)
   if(BANDATTN_AVX512)
     bandattn_kernels(bandattn_avx512 avx512 VEC AVX512 FLAGS ${avx512})
     bandattn_kernels(bandattn_amx amx VEC AVX512
@@ -78,7 +82,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
                      SOURCES backward/backward_avx512_bf16.c decode/decode_avx512_bf16.c
                              prefill/prefill_avx512_bf16.c
                      FLAGS ${avx512} -mavx512bf16)
-    list(APPEND bandattn_parts bandattn_avx512 bandattn_avx512_bf16 bandattn_amx)
+    bandattn_kernels(bandattn_avx512_vnni avx512_vnni VEC AVX512 SOURCES ${integer_kernels}
+                     FLAGS ${avx512} -mavx512vnni -DBA_VNNI)
+    list(APPEND bandattn_parts bandattn_avx512 bandattn_avx512_vnni bandattn_avx512_bf16 bandattn_amx)
   else()
     target_compile_definitions(bandattn_common PRIVATE BA_WITHOUT_AVX512)
   endif()

@@ -63,7 +63,7 @@ size_t ba_ggml_tables_size(const abi_tensor *node) {
     return (size_t)ne[HEADS] * sizeof(float) + (size_t)ne[SEQUENCES] * sizeof(int32_t);
 }
 
-ba_ggml_parts ba_ggml_divide(const abi_tensor *node, void *tables) {
+ba_ggml_parts ba_ggml_divide(const abi_tensor *node, void *tables, bool in_f32) {
     const int64_t *ne = node->src[ABI_Q]->ne;
     float *slopes = tables;
     int32_t *kv_len = (int32_t *)(slopes + ne[HEADS]);
@@ -71,7 +71,7 @@ ba_ggml_parts ba_ggml_divide(const abi_tensor *node, void *tables) {
     if (node->src[ABI_KV_ROWS]) write_lengths(node->src[ABI_KV_ROWS], kv_len);
     const int64_t heads = run_length(node, HEADS), sequences = run_length(node, SEQUENCES);
     const int64_t count = ne[HEADS] / heads * (ne[SEQUENCES] / sequences);
-    return (ba_ggml_parts){node, count, heads, sequences, slopes, kv_len};
+    return (ba_ggml_parts){node, count, heads, sequences, slopes, kv_len, in_f32};
 }
 
 /* All of a tensor, with ggml's axes in the order given. */
@@ -138,6 +138,14 @@ static bandattn_tensor mask_view(const ba_ggml_parts *parts, int64_t b, int64_t 
     return t;
 }
 
+/* ggml rounds Q for every cache but f32, whatever precision the node asks for: to the cache's own
+ * type, or for a quantised one to 8 bits. */
+static int32_t compute_type(const bandattn_args *args) {
+    if (args->k.dtype == BANDATTN_F32 || args->v.dtype == BANDATTN_F32) return BANDATTN_F32;
+    return args->k.dtype == BANDATTN_BF16 && args->v.dtype == BANDATTN_BF16 ? BANDATTN_BF16
+                                                                            : BANDATTN_F16;
+}
+
 void ba_ggml_part_args(const ba_ggml_parts *parts, int64_t part, bandattn_args *args,
                        bandattn_band *band) {
     const abi_tensor *node = parts->node, *sinks = node->src[ABI_SINKS];
@@ -160,9 +168,7 @@ void ba_ggml_part_args(const ba_ggml_parts *parts, int64_t part, bandattn_args *
     const int64_t kv_heads = larger(args->k.shape[2], args->v.shape[2]);
     expand(&args->k, 2, kv_heads);
     expand(&args->v, 2, kv_heads);
-    /* ggml rounds Q to a bf16 cache's type too, whatever precision the node asks for. */
-    if (args->k.dtype == BANDATTN_BF16 && args->v.dtype == BANDATTN_BF16)
-        args->compute = BANDATTN_BF16;
+    args->compute = parts->in_f32 ? BANDATTN_F32 : compute_type(args);
 
     args->scale = bandattn_real_of(node->op_params.scale);
     args->softcap = fabsf(node->op_params.softcap); /* c * tanh(x / c) is even in c */

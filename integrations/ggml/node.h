@@ -51,12 +51,13 @@ typedef struct ba_ggml_parts {
     int64_t heads, sequences; /* in each part */
     const float *slopes;      /* (H), with ALiBi */
     const int32_t *kv_len;    /* (B), with kv_rows */
+    bool in_f32;              /* nothing is rounded, whatever the cache's type */
 } ba_ggml_parts;
 
 /* The bytes that ba_ggml_divide needs for the slopes and lengths. */
 size_t ba_ggml_tables_size(const abi_tensor *node);
 
-ba_ggml_parts ba_ggml_divide(const abi_tensor *node, void *tables);
+ba_ggml_parts ba_ggml_divide(const abi_tensor *node, void *tables, bool in_f32);
 
 /* The arguments of one part, less the workspace. They may point at `band`. */
 void ba_ggml_part_args(const ba_ggml_parts *parts, int64_t part, bandattn_args *args,

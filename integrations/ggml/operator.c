@@ -3,7 +3,9 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "runtime/os.h"
 #include "tally/tally.h"
 #include "team.h"
 
@@ -36,10 +38,25 @@ static const bandattn_context *context_for(int threads, bandattn_error *error) {
     return known;
 }
 
+static enum { AS_GGML, IN_F32, MISSPELT } compute;
+
+static void read_compute(void) {
+    const char *value = getenv("BANDATTN_GGML_COMPUTE");
+    if (value && *value && strcmp(value, "f16") != 0)
+        compute = strcmp(value, "f32") == 0 ? IN_F32 : MISSPELT;
+}
+
 static bool divide(ba_ggml_team *team, const abi_tensor *node, int threads, bandattn_error *error) {
+    static ba_once once = BA_ONCE_INIT;
+    ba_call_once(&once, read_compute);
+    if (compute == MISSPELT) {
+        (void)snprintf(error->message, sizeof error->message,
+                       "BANDATTN_GGML_COMPUTE must be f32 or f16");
+        return false;
+    }
     team->context = context_for(threads, error);
     if (!team->context || !reserve(team, ba_ggml_tables_size(node), error)) return false;
-    team->parts = ba_ggml_divide(node, team->memory);
+    team->parts = ba_ggml_divide(node, team->memory, compute == IN_F32);
     return true;
 }
 

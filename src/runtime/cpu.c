@@ -38,7 +38,13 @@ ba_features ba_cpu_detect(void) {
     if (has(saved, ymm) && has(extended.ebx, BIT(5))) found |= BA_CPU_AVX2;
     if (has(saved, zmm) && has(extended.ebx, avx512_f_dq_bw_vl)) found |= BA_CPU_AVX512;
     if (has(cpuid(7, 1).eax, BIT(5))) found |= BA_CPU_AVX512_BF16;
+    if (has(cpuid(7, 1).eax, BIT(4))) found |= BA_CPU_AVX_VNNI;
+    if (has(extended.ecx, BIT(11))) found |= BA_CPU_AVX512_VNNI;
     if (cpuid(0, 0).ebx == signature_AMD_ebx) found |= BA_CPU_FAST_DPBF16;
+    /* The families 0x15 to 0x18 are AMD's from Bulldozer to Zen 2, and Hygon's. */
+    const unsigned version = cpuid(1, 0).eax,
+                   family = (version >> 8 & 0xf) + (version >> 20 & 0xff);
+    if (family < 0x15 || family >= 0x19) found |= BA_CPU_FAST_MADDWD;
     if (has(saved, tmm) && has(extended.edx, amx_bf16_tile)) found |= BA_CPU_AMX_BF16;
     return found;
 }

@@ -14,7 +14,10 @@ enum {
     BA_CPU_FAST_DPBF16 = 1 << 3, /* VDPBF16PS beats FMA; on Intel it has half FMA's rate */
     BA_CPU_AMX_BF16 = 1 << 4,    /* it also needs ba_cpu_request_amx */
     BA_CPU_NEON = 1 << 5,
-    BA_CPU_NEON_BF16 = 1 << 6
+    BA_CPU_NEON_BF16 = 1 << 6,
+    BA_CPU_FAST_MADDWD = 1 << 7, /* VPMADDWD has FMA's rate; before Zen 3, AMD's has half of it */
+    BA_CPU_AVX_VNNI = 1 << 8,
+    BA_CPU_AVX512_VNNI = 1 << 9
 };
 
 /* It is slow under a hypervisor: ask once. */

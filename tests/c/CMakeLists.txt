@@ -35,6 +35,9 @@ endfunction()
 set(kernel_tests
   bits cases cost dropout every_key extremes forms gradient_bits gradient_cases gradients
   interrupt isolation key_blocks masks quantize quantized_cache random rowwise)
+if(bandattn_x86)
+  list(APPEND kernel_tests int16)
+endif()
 if(NOT WIN32) # it forks
   list(APPEND kernel_tests process)
 endif()
@@ -77,15 +80,21 @@ if(bandattn_x86 AND BANDATTN_AVX512 AND NOT WIN32 AND NOT BANDATTN_CUDA AND NOT 
   bandattn_kernels(bandattn_soft_amx amx VEC AVX512 FLAGS ${soft_flags}
                    SOURCES backward/backward_amx.c backward/backward_avx512_bf16.c decode/decode_avx512_bf16.c
                            prefill/prefill_amx.c prefill/prefill_avx512_bf16.c)
+  bandattn_kernels(bandattn_soft_avx512_vnni avx512_vnni VEC AVX512 SOURCES ${integer_kernels}
+                   FLAGS ${soft_flags} -DBA_VNNI)
+  bandattn_kernels(bandattn_soft_avx_vnni avx_vnni VEC AVX2 SOURCES ${integer_kernels}
+                   FLAGS ${soft_flags} -DBA_VNNI -include ${CMAKE_CURRENT_SOURCE_DIR}/emulation/avx_vnni.h)
+  target_include_directories(bandattn_soft_avx512_vnni BEFORE PRIVATE emulation)
   target_include_directories(bandattn_soft_avx512 BEFORE PRIVATE emulation)
   target_include_directories(bandattn_soft_amx BEFORE PRIVATE emulation)
   # clang-tidy already reads these sources, with the real instructions.
-  set_target_properties(bandattn_soft_avx512 bandattn_soft_amx PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  set(soft_parts bandattn_soft_avx_vnni bandattn_soft_avx512 bandattn_soft_avx512_vnni bandattn_soft_amx)
+  set_target_properties(${soft_parts} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   add_library(soft_cpu OBJECT emulation/amx.c emulation/cpu.c)
   set_source_files_properties(emulation/amx.c PROPERTIES COMPILE_OPTIONS "${avx2}")
   bandattn_library(bandattn_emulated STATIC
     bandattn_common bandattn_no_gpu soft_cpu
-    bandattn_portable bandattn_avx2 bandattn_soft_avx512 bandattn_soft_amx)
+    bandattn_portable bandattn_avx2 bandattn_avx2_int16 ${soft_parts})
   add_harness(emulated bandattn_emulated AVX512)
   foreach(name IN LISTS kernel_tests ITEMS kernels)
     add_program(${name}_emulated emulated $<TARGET_OBJECTS:objects_${name}>)

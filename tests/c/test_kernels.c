@@ -48,6 +48,7 @@ typedef enum inputs {
 typedef struct problem {
     inputs kind;
     bool rounds; /* the kernel under test rounds its operands to bf16 */
+    bool in_int16;
     int heads, rows, dim, v_dim, begin, end;
     bandattn_tensor q, d_out;    /* (heads * rows, channels) */
     bandattn_tensor k, v;        /* (end - begin, heads, channels) */
@@ -129,7 +130,7 @@ static void generate_scoring(problem *p) {
 }
 
 static problem generate_problem(int seed, bool rounds, int heads, int rows) {
-    problem p = {.kind = (inputs)(seed % INPUT_KINDS), .rounds = rounds, heads, rows};
+    problem p = {.kind = (inputs)(seed % INPUT_KINDS), .rounds = rounds, .heads = heads, rows};
     p.dim = generate_dim();
     p.v_dim = ONE_IN(2) ? p.dim : generate_dim();
     p.begin = ONE_IN(2) ? 0 : (int)random_int(0, BA_MAX_BLOCK);
@@ -314,9 +315,12 @@ static void check_sums(const char *entry, const bandattn_tensor *got, const band
 
 static const double in_f32 = 1e-5;
 
+/* For a score of random operands. In int16 it has about the error of f16. */
+static double score_tolerance(const problem *p) { return p->in_int16 ? 2 * roundoff(F16) : in_f32; }
+
 /* For a product with weights, or with their gradients. */
 static double product_tolerance(const problem *p) {
-    return p->rounds && p->kind == RANDOM ? 2 * roundoff(BF16) : in_f32;
+    return p->rounds && p->kind == RANDOM ? 2 * roundoff(BF16) : score_tolerance(p);
 }
 
 typedef struct softmax {
@@ -332,7 +336,8 @@ static softmax new_softmax(const problem *p, int32_t dtype, int channels) {
 /* The dot products of integers are exact, and so is their maximum. */
 static void check_max(const char *entry, const problem *p, const softmax *got,
                       const softmax *wanted) {
-    check_close(entry, &got->max, &wanted->max, p->kind == RANDOM ? in_f32 : 0,
+    check_close(entry, &got->max, &wanted->max,
+                p->kind == RANDOM || p->in_int16 ? score_tolerance(p) : 0,
                 1 / fabs(p->scoring.unit + DBL_MIN));
 }
 
@@ -340,9 +345,8 @@ static void check_max(const char *entry, const problem *p, const softmax *got,
 static void on_each_table(const char *name, int count, bool has_bf16_form,
                           void (*check)(const ba_kernels *, bool rounds, int seed)) {
     const ba_float_mode mode = ba_swap_float_mode(BA_KERNEL_FLOAT_MODE);
-    for (int rounds = 0; rounds <= (has_bf16_form && test_rounded_type); rounds++) {
-        const ba_kernels kernels =
-            ba_choose_kernels(test_features, rounds ? test_rounded_type : F32);
+    for (int rounds = 0; rounds <= (has_bf16_form && test_rounds_to_bf16); rounds++) {
+        const ba_kernels kernels = ba_choose_kernels(test_features, rounds ? BF16 : F32);
         (void)snprintf(table_name, sizeof table_name, "%s of %s%s", name, test_kernels,
                        rounds ? " in bf16" : "");
         for (int seed = 0; seed < trials(count); seed++, free_tensors()) {
@@ -377,7 +381,7 @@ static ba_state after_steps(const ba_kernel *kernel, const tile_view *t) {
     const problem *p = t->p;
     const int rows = (int)ba_round_up(t->tile.rows, BA_ROW_PAD);
     const ba_rows q = rows_in(t, &p->q, REPEATED);
-    void *queries = buffer(rows * ba_round_up(p->dim, BA_CHANNEL_PAD), sizeof(float));
+    void *queries = buffer(ba_query_floats(rows, p->dim), sizeof(float));
     void *scratch = buffer(1, kernel->scratch_bytes(rows, p->dim, p->v_dim));
     const ba_state state = empty_state(t, acc_floats(t));
     CALL(kernel, pack_queries, &t->tile, &q, queries);
@@ -442,19 +446,32 @@ static void check_forward(const ba_kernel *kernel, const problem *p) {
     check_close("merge (sum)", &merged[0].sum, &merged[1].sum, in_f32, 0);
     check_close("merge (accumulator)", &merged[0].out, &merged[1].out, in_f32, 1e-30);
     check_max("pack_queries and step (max)", p, &stepped[0], &stepped[1]);
-    check_close("step (sum)", &stepped[0].sum, &stepped[1].sum, in_f32, 0);
+    check_close("step (sum)", &stepped[0].sum, &stepped[1].sum, score_tolerance(p), 0);
     check_sums("step (accumulator)", &stepped[0].out, &stepped[1].out, product_tolerance(p));
     CHECK(same_bits(&all[0].max, &stepped[0].max) && same_bits(&all[0].sum, &stepped[0].sum) &&
               same_bits(&all[0].out, &stepped[0].out),
           "%s, merge: an empty state changed the bits", table_name);
 }
 
-static void check_prefill(const ba_kernels *kernels, bool rounds, int seed) {
+static problem generate_prefill(bool rounds, int seed) {
     const int heads = (int)PICK(1, 1, 2, 3);
     problem p =
         generate_problem(seed, rounds, heads, (int)random_int(1, PICK(20, 40, 140) / heads));
     if (ONE_IN(5)) p.dropout = ba_dropout_of(0.5, (uint64_t)random_int(0, INT64_MAX - 1));
+    return p;
+}
+
+static void check_prefill(const ba_kernels *kernels, bool rounds, int seed) {
+    const problem p = generate_prefill(rounds, seed);
     check_forward(kernels->prefill, &p);
+}
+
+/* The planner gives it only large problems, and here it gets the small ones too. */
+static void check_int16_prefill(const ba_kernels *kernels, bool rounds, int seed) {
+    (void)kernels;
+    problem p = generate_prefill(rounds, seed);
+    p.in_int16 = true;
+    check_forward(ba_choose_kernels(test_features, F16).int16_prefill, &p);
 }
 
 static void check_decode(const ba_kernels *kernels, bool rounds, int seed) {
@@ -465,6 +482,9 @@ static void check_decode(const ba_kernels *kernels, bool rounds, int seed) {
 }
 
 static void prefill(void) { on_each_table("prefill", 90, true, check_prefill); }
+static void int16_prefill(void) {
+    if (test_uses_int16(F16)) on_each_table("int16 prefill", 90, false, check_int16_prefill);
+}
 static void decode(void) { on_each_table("decode", 90, true, check_decode); }
 
 /* ---- ba_backward_kernel ---- */
@@ -659,7 +679,8 @@ static void check_converter(const ba_kernels *kernels, bool rounds, int seed) {
 static void converter(void) { on_each_table("converter", 700, false, check_converter); }
 
 int main(void) {
-    const test tests[] = {TEST(converter), TEST(decode), TEST(prefill), TEST(backward)};
+    const test tests[] = {TEST(converter), TEST(decode), TEST(prefill), TEST(int16_prefill),
+                          TEST(backward)};
     sigaction(SIGSEGV, &(struct sigaction){.sa_handler = report_crash}, &earlier_action);
     return run_on_every_kernel(tests, COUNT(tests));
 }

@@ -106,7 +106,7 @@ static void every_row_and_key_is_covered_once(void) {
                                      .batch = batch,
                                      .heads = kv_heads * PICK(1, 3, 4),
                                      .kv_heads = kv_heads,
-                                     .dim = 16,
+                                     .dim = PICK(16, 32),
                                      .dtype = (int32_t)PICK(F32, BF16)});
         /* The planner reads no key, so one stands for all. */
         c.args.k.shape[1] = c.args.v.shape[1] = sk;
@@ -135,7 +135,9 @@ static void the_tests_reach_both_kernels(void) {
         const ba_kernels kernels = ba_choose_kernels(test_features, checked.problem.compute);
         ba_sequence_plan plan;
         ba_make_plan(&checked.problem, &kernels, 3, &(ba_mask_summaries){0}, &plan);
-        CHECK(plan.kernel == (prefill ? kernels.prefill : kernels.decode),
+        CHECK(plan.kernel == (!prefill                          ? kernels.decode
+                              : kernels.int16_prefill && n >= 4 ? kernels.int16_prefill
+                                                                : kernels.prefill),
               "%" PRId64 " rows over %" PRId64 " keys run on the other kernel", plan.seq.q_len,
               lengths[n / 4]);
     }

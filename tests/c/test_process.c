@@ -22,7 +22,8 @@ static bool ramp_is_right(call *c) {
     if (bandattn_attention(NULL, args_of(c), NULL)) return false;
     for (int64_t n = 0; n < count_of(&c->args.out); n++) {
         const int64_t row = n / 64;
-        if (get(&c->args.out, n) != (double)row / 2 + 1) return false;
+        const double wanted = (double)row / 2 + 1, allowed = c->args.q.dtype == F32 ? 0 : 0x1p-11;
+        if (!(fabs(get(&c->args.out, n) - wanted) <= allowed * wanted)) return false;
     }
     return true;
 }
@@ -94,7 +95,7 @@ static bool bad_isa_variable(void) { return refuses_variable("BANDATTN_ISA", "av
 static bool bad_thread_variable(void) { return refuses_variable("BANDATTN_NUM_THREADS", "four"); }
 
 static bool names_its_kernels(void) {
-    if (expected_isa && strcmp(default_info().kernels[2], expected_isa) != 0) return false;
+    if (expected_isa && strcmp(default_info().kernels[0], expected_isa) != 0) return false;
     return both_types() && (!expected_isa || strcmp(default_info().isa_name, expected_isa) == 0);
 }
 

@@ -17,14 +17,17 @@ def seeds(batch):
     return range(batch * BATCH_SIZE, (batch + 1) * BATCH_SIZE)
 
 
-def tolerance(call, weights, values):
-    """For each element. Over a bf16 cache the weights may be rounded, each on its own."""
+def tolerance(call, weights, values, in_f32=False):
+    """For each element. Over a cache that is not f32, the weights may be rounded, each on its own,
+    and in int16 so may the values, relative to their largest channel."""
     bound = 1e-5 * (weights @ abs(values))
     if call.max_bias:
         bound *= 4  # distances make the scores large, and so their rounding errors
+    spread = np.sqrt((weights**2).sum(-1, keepdims=True)) * abs(weights @ values)
     if call.k.dtype == call.v.dtype == bfloat16:
-        spread = np.sqrt((weights**2).sum(-1, keepdims=True)) * abs(weights @ values)
         bound += 2**-6 * (np.sqrt(weights**2 @ values**2) + spread)
+    if not (in_f32 or np.float32 in (call.k.dtype, call.v.dtype)):
+        bound += 2**-11 * np.sqrt(weights**2 @ (values**2).max(-1, keepdims=True))
     return bound
 
 
@@ -35,11 +38,14 @@ def is_within(bound, a, b):
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_random_calls(batch):
     calls = [random_call(seed) for seed in seeds(batch)]
-    ours, stock = run(calls), run(calls, preload=False)
+    ours, stock = run(calls, BANDATTN_GGML_COMPUTE="f32"), run(calls, preload=False)
+    rounded = run(calls).outputs
     assert (ours.closing, stock.stderr) == (took_all(len(calls)), "")
     for seed, call, out, ggml in zip(seeds(batch), calls, ours.outputs, stock.outputs, strict=True):
         weights, values = weights_and_values(call)
-        bound = tolerance(call, weights, values)
+        bound, default = tolerance(call, weights, values), rounded[seed % BATCH_SIZE]
+        assert is_within(bound, default, weights @ values), f"seed {seed}, by default"
+        bound = tolerance(call, weights, values, in_f32=True)
         assert is_within(bound, out, weights @ values), f"seed {seed}, against float64"
         assert is_within(2 * bound, out, ggml), f"seed {seed}, against ggml"
 
@@ -51,7 +57,12 @@ def test_random_calls(batch):
 
     # ggml's tiled path does read hidden cells, so only the plug-in gets the poison.
     others = [replace(poisoned(call), threads=call.threads % 4 + 1) for call in calls]
-    assert_same_bits(run(others).outputs, ours.outputs)
+    assert_same_bits(run(others).outputs, rounded)
+
+
+def test_an_unknown_compute_type_leaves_the_calls_to_ggml():
+    result = run([random_call(0)], BANDATTN_GGML_COMPUTE="fp32")
+    assert "left 1 to ggml (1: the library refused: BANDATTN_GGML_COMPUTE must" in result.closing
 
 
 def test_the_random_calls_are_of_every_kind():

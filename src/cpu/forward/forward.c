@@ -24,16 +24,20 @@ typedef struct bandattn_plan {
 static ba_worker lay_out_worker(const job *j, ba_arena *arena) {
     const ba_problem *p = j->shared.problem;
     const int rows = j->limits.rows;
-    const size_t prefill = j->kernels.prefill->scratch_bytes(rows, p->dim, p->v_dim);
-    const size_t decode = j->kernels.decode->scratch_bytes(rows, p->dim, p->v_dim);
+    const ba_kernel *kernels[] = {j->kernels.prefill, j->kernels.decode, j->kernels.int16_prefill};
+    size_t scratch = 0;
+    for (size_t n = 0; n < sizeof kernels / sizeof(void *); n++) {
+        const size_t own = kernels[n] ? kernels[n]->scratch_bytes(rows, p->dim, p->v_dim) : 0;
+        scratch = own > scratch ? own : scratch;
+    }
     ba_worker w = {0};
     w.lists = ba_take_row_lists(arena, p, rows);
     w.q_at = ba_take(arena, rows, sizeof *w.q_at);
     w.out_at = ba_take(arena, rows, sizeof *w.out_at);
     w.next_at = ba_take(arena, rows, sizeof *w.next_at);
     w.spoiled = ba_take(arena, rows, sizeof *w.spoiled);
-    w.scratch = ba_take(arena, 1, prefill > decode ? prefill : decode);
-    w.queries = ba_take(arena, rows * ba_round_up(p->dim, BA_CHANNEL_PAD), sizeof(float));
+    w.scratch = ba_take(arena, 1, scratch);
+    w.queries = ba_take(arena, ba_query_floats(rows, p->dim), sizeof(float));
     w.states =
         ba_take(arena, ba_merge_depth(p->cache.slots.size) * j->shared.state_floats, sizeof(float));
     return w;

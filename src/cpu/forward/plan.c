@@ -21,7 +21,9 @@ static int max_tile_rows(const ba_problem *p, const ba_kernel *kernel) {
 }
 
 ba_plan_limits ba_limits_of(const ba_problem *p, const ba_kernels *kernels, int32_t threads) {
-    const int most = (int)ba_round_up(max_tile_rows(p, kernels->prefill), BA_ROW_PAD);
+    const int for_int16 = kernels->int16_prefill ? max_tile_rows(p, kernels->int16_prefill) : 0;
+    const int64_t most =
+        ba_round_up(ba_max(max_tile_rows(p, kernels->prefill), for_int16), BA_ROW_PAD);
     const int64_t rows = ba_round_up(ba_min(p->queries.size * p->heads, most), BA_ROW_PAD);
     const bool splits = threads > 1 && p->cache.slots.size > BA_SPLIT_KEYS;
     return (ba_plan_limits){(int)rows, splits ? threads * PARTIALS_PER_THREAD : 0};
@@ -72,12 +74,14 @@ static double tile_cost(const ba_problem *p, const ba_sequence_plan *plan, int64
 static void plan_tiles(const ba_problem *p, const ba_kernels *kernels, int64_t rows_per_task,
                        ba_sequence_plan *plan) {
     const int64_t rows = ba_rows_per_list(p, plan->seq.q_len);
-    plan->kernel = ba_runs_on_decode(p, kernels, &plan->seq) ? kernels->decode : kernels->prefill;
+    plan->kernel = ba_kernel_for(p, kernels, &plan->seq);
     const bool long_splits = plan->kernel->long_split_keys && rows >= MANY_ROWS && !p->invariant;
     plan->split_keys = long_splits ? plan->kernel->long_split_keys : BA_SPLIT_KEYS;
     if (!rows) return;
+    const ba_kernel *sizing =
+        plan->kernel == kernels->int16_prefill ? plan->kernel : kernels->prefill;
     const int64_t size = ba_max(rows_per_task, MIN_TILE_ROWS);
-    const int64_t tiles = ba_ceil_div(rows, ba_min(size, max_tile_rows(p, kernels->prefill)));
+    const int64_t tiles = ba_ceil_div(rows, ba_min(size, max_tile_rows(p, sizing)));
     plan->tile_rows =
         (int)ba_min(ba_round_up(ba_ceil_div(rows, tiles), plan->kernel->strip_rows), rows);
     plan->tiles = ba_tile_count(p, plan->seq.q_len, plan->tile_rows);

@@ -130,6 +130,11 @@ static inline int ba_run_end(const uint32_t *key_positions, int key, int end) {
     return key;
 }
 
+/* The room for a tile's packed queries. A kernel that rounds them may keep them in f32 too. */
+static inline int64_t ba_query_floats(int rows, int dim) {
+    return 2 * ba_round_up(dim, BA_CHANNEL_PAD) * rows;
+}
+
 /* Room for the registers that a kernel must give back to its host as it found them. */
 typedef struct ba_host_state {
     uint8_t bytes[64];
@@ -179,6 +184,7 @@ extern const ba_kernel ba_prefill_avx512, ba_decode_avx512;
 extern const ba_kernel ba_prefill_neon, ba_decode_neon;
 extern const ba_kernel ba_decode_avx512_bf16;
 extern const ba_kernel ba_prefill_amx, ba_prefill_avx512_bf16, ba_prefill_neon_bf16;
+extern const ba_kernel ba_prefill_avx2_int16, ba_prefill_avx_vnni, ba_prefill_avx512_vnni;
 extern const ba_converter ba_convert_portable, ba_convert_avx2, ba_convert_avx512, ba_convert_neon;
 
 #endif

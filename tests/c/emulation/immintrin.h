@@ -75,6 +75,7 @@ FLOATS(_mm512_add_ps(__m512 a, __m512 b), a.f[i] + b.f[i])
 FLOATS(_mm512_sub_ps(__m512 a, __m512 b), a.f[i] - b.f[i])
 FLOATS(_mm512_mul_ps(__m512 a, __m512 b), a.f[i] * b.f[i])
 FLOATS(_mm512_div_ps(__m512 a, __m512 b), a.f[i] / b.f[i])
+FLOATS(_mm512_sqrt_ps(__m512 a), sqrtf(a.f[i]))
 FLOATS(_mm512_fmadd_ps(__m512 a, __m512 b, __m512 c), fmaf(a.f[i], b.f[i], c.f[i]))
 FLOATS(_mm512_max_ps(__m512 a, __m512 b), a.f[i] > b.f[i] ? a.f[i] : b.f[i])
 FLOATS(_mm512_min_ps(__m512 a, __m512 b), a.f[i] < b.f[i] ? a.f[i] : b.f[i])
@@ -99,6 +100,10 @@ SOFT float _mm512_reduce_max_ps(__m512 a) {
 }
 
 WORDS(_mm512_add_epi32(__m512i a, __m512i b), a.w[i] + b.w[i])
+WORDS(_mm512_max_epi32(__m512i a, __m512i b), (int32_t)a.w[i] > (int32_t)b.w[i] ? a.w[i] : b.w[i])
+#define SIGNED_PRODUCT(n) (uint32_t)((int16_t)a.h[n] * (int16_t)b.h[n])
+WORDS(_mm512_dpwssd_epi32(__m512i c, __m512i a, __m512i b),
+      c.w[i] + SIGNED_PRODUCT(2 * i) + SIGNED_PRODUCT(2 * i + 1))
 WORDS(_mm512_and_si512(__m512i a, __m512i b), a.w[i] & b.w[i])
 WORDS(_mm512_xor_ps(__m512 a, __m512 b), a.w[i] ^ b.w[i])
 WORDS(_mm512_mul_epu32(__m512i a, __m512i b),

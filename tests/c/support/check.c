@@ -11,7 +11,7 @@
 
 const char *test_kernels = "";
 ba_features test_features = UINT32_MAX;
-int32_t test_rounded_type;
+static uint32_t int16_types;
 bool test_rounds_to_bf16, test_on_gpu;
 bandattn_context *test_context;
 
@@ -63,6 +63,8 @@ bandattn_context *host_context(int32_t threads, bandattn_parallel_for parallel_f
     return context;
 }
 
+bool test_uses_int16(int32_t compute) { return int16_types >> compute & 1; }
+
 #ifdef ON_GPU
 
 int run_on_every_kernel(const test *tests, int count) {
@@ -81,39 +83,61 @@ int run_on_every_kernel(const test *tests, int count) {
 
 #else
 
+static const ba_kernel_row *const end_of_table = ba_kernel_table + BA_KERNEL_ROWS;
+
+static bool is_int16(const ba_kernel_row *row) { return row->rounds & BA_IN_F16; }
+
 /* Makes the row the one under test. Returns the name of its instruction set, or NULL if the library
  * does not run it here. */
 static const char *choose_row(const ba_kernel_row *row) {
     test_kernels = row->name;
     test_features = row->needs;
-    test_rounded_type = row->compute;
-    test_rounds_to_bf16 = row->compute == BANDATTN_BF16;
     bandattn_context_destroy(test_context);
     test_context = context_with(3);
     bandattn_info info = BANDATTN_INFO_INIT;
     if (bandattn_get_info(test_context, &info, NULL)) abort();
-    const char *in_use = info.kernels[row->compute ? row->compute - BANDATTN_F32 : 0];
-    return strcmp(in_use, row->name) == 0 ? info.isa_name : NULL;
+    bool runs = false;
+    int16_types = 0;
+    for (const ba_kernel_row *used = ba_kernel_table; used < end_of_table; used++) {
+        for (int32_t type = BANDATTN_F32; type <= BANDATTN_BF16; type++) {
+            if (strcmp(info.kernels[type - BANDATTN_F32], used->name) != 0) continue;
+            runs |= used == row;
+            int16_types |= (uint32_t)is_int16(used) << type;
+            if (type == BANDATTN_BF16) test_rounds_to_bf16 = used->rounds == BA_IN_BF16;
+        }
+    }
+    return runs ? info.isa_name : NULL;
 }
 
-/* A row for one compute type leaves the others to the row before it, which then needs no run of its
- * own. */
+/* The next row may leave a compute type to this one, which then needs no run of its own. */
 static bool runs_with_the_next(const ba_kernel_row *row) {
     const ba_kernel_row *next = row + 1;
-    return !row->compute && next < ba_kernel_table + BA_KERNEL_ROWS && next->compute &&
-           next->isa == row->isa && !(row->needs & ~next->needs) && choose_row(next);
+    const uint32_t types = row->rounds ? row->rounds : UINT32_MAX;
+    return next < end_of_table && next->rounds && types & ~next->rounds && next->isa == row->isa &&
+           !(row->needs & ~next->needs) && choose_row(next);
 }
 
+static void run_on(const ba_kernel_row *row, const test *tests, int count) {
+    const char *only = getenv("BANDATTN_TEST_ISA"), *isa = choose_row(row);
+    if (isa && (!only || !*only || strcmp(only, isa) == 0)) run_tests(tests, count, row->name);
+}
+
+/* AVX-VNNI differs from the row before it in its products alone, and test_int16.c holds the two to
+ * the same bits. */
 int run_on_every_kernel(const test *tests, int count) {
-    const char *only = getenv("BANDATTN_TEST_ISA");
-    for (const ba_kernel_row *row = ba_kernel_table; row < ba_kernel_table + BA_KERNEL_ROWS;
-         row++) {
-        if (row->isa < FIRST_ISA || runs_with_the_next(row)) continue;
-        const char *isa = choose_row(row);
-        if (isa && (!only || !*only || strcmp(only, isa) == 0)) run_tests(tests, count, row->name);
-    }
+    for (const ba_kernel_row *row = ba_kernel_table; row < end_of_table; row++)
+        if (row->isa >= FIRST_ISA && !(row->needs & BA_CPU_AVX_VNNI) && !runs_with_the_next(row))
+            run_on(row, tests, count);
     bandattn_context_destroy(test_context);
     return failed || !passed;
+}
+
+int run_on_int16_kernels(const test *tests, int count) {
+    for (const ba_kernel_row *row = ba_kernel_table; row < end_of_table; row++)
+        if (is_int16(row) && (row->isa >= FIRST_ISA || row->needs & BA_CPU_AVX_VNNI))
+            run_on(row, tests, count);
+    bandattn_context_destroy(test_context);
+    return passed || failed ? failed > 0 : SKIPPED;
 }
 
 #endif

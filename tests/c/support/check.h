@@ -33,10 +33,15 @@ typedef struct test {
 int run_on_every_kernel(const test *tests, int count);
 int run_once(const test *tests, int count);
 
-/* The row under test: its name, its features, and the type to which it rounds, or else 0. */
+/* The same for the rows with int16 kernels alone, without leaving any to a row like it. */
+int run_on_int16_kernels(const test *tests, int count);
+
+/* The row under test: its name and its features. */
 extern const char *test_kernels;
 extern ba_features test_features;
-extern int32_t test_rounded_type;
+
+/* Whether a compute type may run on an int16 kernel there. */
+bool test_uses_int16(int32_t compute);
 
 /* A context on that row with three threads. */
 extern bandattn_context *test_context;

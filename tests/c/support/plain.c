@@ -80,12 +80,20 @@ double dropout_factor(const baseline *base, int64_t n) {
     return !base->weights ? 1 : base->weights[n] != 0 ? 1 / (1 - base->c->args.dropout) : 0;
 }
 
+/* The type that the call may round to. Calls that are too small for int16 are held to f32. */
+static int32_t rounded_type(const bandattn_args *a, int32_t compute) {
+    if (test_on_gpu || (compute == BF16 && test_rounds_to_bf16)) return compute;
+    const int64_t rows = a->q.shape[1] * a->q.shape[2] / ba_max(a->k.shape[2], 1);
+    const bool is_large = rows >= 16 && a->q.shape[3] + a->v.shape[3] >= 64;
+    return test_uses_int16(compute) && is_large && !a->invariant ? compute : F32;
+}
+
 baseline baseline_of(const call *c) {
     const bandattn_args *a = &c->args;
     const bool one_type = a->q.dtype == a->k.dtype && a->q.dtype == a->v.dtype;
     const int32_t compute = a->compute ? a->compute : one_type ? a->q.dtype : F32;
     baseline base = {.c = c,
-                     .type = test_on_gpu || compute == test_rounded_type ? compute : F32,
+                     .type = rounded_type(a, compute),
                      .batch = a->q.shape[0],
                      .sq = a->q.shape[1],
                      .sk = a->k.shape[1],

@@ -47,7 +47,24 @@ INLINE void load_column(const ba_rows *given, column c, int begin, int end, vec 
         load_square(&rows, c, e, end - e, factor, to);
 }
 
-/* The reverse: stores VEC lines as up to n elements, from e on, of the rows that have an address.
+INLINE void load_whole_squares(const ba_rows *given, column c, int end, vec factor, float *to,
+                               const int32_t dtype) {
+    const ba_rows q = with_type(given, dtype);
+    for (int e = 0; dtype && e < end; e += VEC)
+        load_square(&q, c, e, VEC, factor, to);
+}
+
+/* Writes a column of Q^T in f32. */
+INLINE void pack_query_column(const ba_tile *tile, const ba_rows *q, column c, float *packed) {
+    const vec factor = vec_splat(tile->scoring.q_scale);
+    const int whole = dense_channels(q, tile->dim, VEC);
+    float *to = packed + column_offset(c, tile->dim);
+    WITH_FLOAT_TYPE(q->dtype, load_whole_squares, q, c, whole, factor, to);
+    load_column(q, c, whole, tile->dim, factor, to);
+}
+
+/* The reverse of load_square: stores VEC lines as up to n elements, from e on, of the rows that
+ * have an address.
  */
 INLINE void store_column(const ba_rows *rows, int row, int e, int n, vec *lines) {
     vec_transpose(lines);

@@ -89,22 +89,9 @@ INLINE void attend(const ba_tile *tile, const ba_step *step, int row, index_rang
                       v_stride, tile->v_dim, scores, count, strip.width, ahead);
 }
 
-INLINE void load_whole_squares(const ba_rows *given, column c, int end, vec factor, float *to,
-                               const int32_t dtype) {
-    const ba_rows q = with_type(given, dtype);
-    for (int e = 0; dtype && e < end; e += VEC)
-        load_square(&q, c, e, VEC, factor, to);
-}
-
 static void with_isa(pack_queries)(const ba_tile *tile, const ba_rows *q, void *packed) {
-    const vec factor = vec_splat(tile->scoring.q_scale);
-    const int whole = dense_channels(q, tile->dim, VEC);
-    for (int row = 0; row < tile->rows; row += VEC) {
-        const column c = column_at(tile, row);
-        float *to = (float *)packed + column_offset(c, tile->dim);
-        WITH_FLOAT_TYPE(q->dtype, load_whole_squares, q, c, whole, factor, to);
-        load_column(q, c, whole, tile->dim, factor, to);
-    }
+    for (int row = 0; row < tile->rows; row += VEC)
+        pack_query_column(tile, q, column_at(tile, row), packed);
 }
 
 const ba_kernel table_for_isa(ba_prefill) = {
