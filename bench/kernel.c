@@ -6,6 +6,7 @@
 #define BA_ROWS_WITHOUT_KERNELS
 #include "api/context.h"
 #include "ceiling.h"
+#include "core/kv_format.h"
 #include "cpu/kernel_table.h"
 
 enum { MAX_ROUNDS = 999 };
@@ -15,15 +16,22 @@ typedef struct settings {
     long causal, window, sinks, softcap, alibi, padding, key_range, heads_first, mla, rounds;
     long backward, dropout;     /* dropout in percent */
     long against_f32, outliers; /* outliers that send both products of int16 through f32 */
-    int32_t dtype;
-    const char *against;      /* another build of the library */
-    const ba_kernel_row *row; /* the last of the table to use */
+    int32_t dtype, cache;       /* `cache` is a quantised format, to be timed against `dtype` */
+    const char *against;        /* another build of the library */
+    const ba_kernel_row *row;   /* the last of the table to use */
 } settings;
 
 static const ba_kernel_row *row_named(const char *name) {
     for (int n = 0; n < BA_KERNEL_ROWS; n++)
         if (strcmp(name, ba_kernel_table[n].name) == 0) return &ba_kernel_table[n];
     return NULL;
+}
+
+static int32_t cache_named(const char *name) {
+#define BY_NAME(its_name, id, ...) \
+    if (ba_is_quantized(id) && strcmp(name, #its_name) == 0) return id;
+    BA_KV_FORMATS(BY_NAME)
+    return 0;
 }
 
 static bool parse(int argc, char **argv, settings *s) {
@@ -56,6 +64,10 @@ static bool parse(int argc, char **argv, settings *s) {
             s->row = row_named(argv[i]);
             continue;
         }
+        if (cache_named(argv[i])) {
+            s->cache = cache_named(argv[i]);
+            continue;
+        }
         size_t n = 0;
         while (n < count && strncmp(argv[i], options[n].name, strlen(options[n].name)) != 0)
             n++;
@@ -67,10 +79,10 @@ static bool parse(int argc, char **argv, settings *s) {
                    : !strcmp(argv[i], "bf16") ? BANDATTN_BF16
                                               : 0;
         if (s->dtype) continue;
-        printf(
-            "%s is not understood. Give f32, f16 or bf16, the path of a libbandattn.so to compare "
-            "with, one of these kernels, and whole numbers for any of these options:\n",
-            argv[i]);
+        printf("%s is not understood. Give f32, f16 or bf16, a quantised cache such as q8_0 or i8, "
+               "the path of a libbandattn.so to compare "
+               "with, one of these kernels, and whole numbers for any of these options:\n",
+               argv[i]);
         for (int row = 0; row < BA_KERNEL_ROWS; row++)
             printf("  %s\n", ba_kernel_table[row].name);
         for (n = 0; n < count; n++)
@@ -146,6 +158,29 @@ static void describe(const settings *s, bandattn_args *args, bandattn_band *band
             (bandattn_tensor){(void *)everything, BANDATTN_I32, 3, {s->b, s->sq, 2}, {0, 0, 1}};
 }
 
+/* int8 and fp8 get a scale for each token and head. */
+static void quantize(const settings *s, bandattn_tensor *t, int32_t *format,
+                     bandattn_tensor *scale) {
+    const long bytes = ba_row_bytes(s->cache, (int)t->shape[3]), rows = s->b * s->sk * s->hk;
+    bandattn_append_args a = BANDATTN_APPEND_ARGS_INIT;
+    a.k = *t;
+    a.k_cache = bandattn_tensor4(random_buffer(BANDATTN_BOOL, rows * bytes, 0, 0),
+                                 ba_format_of(s->cache).tensor_type, s->b, s->sk, s->hk, bytes);
+    if (s->heads_first) a.k_cache.stride[1] = bytes, a.k_cache.stride[2] = s->sk * bytes;
+    a.at = bandattn_all(0);
+    a.k_format = ba_has_blocks(s->cache) ? s->cache : 0;
+    a.compute_k_scale = !a.k_format;
+    if (a.compute_k_scale)
+        a.k_scale = bandattn_tensor4(random_buffer(BANDATTN_F32, rows, 0, 0), BANDATTN_F32, s->b,
+                                     s->sk, s->hk, 1);
+    bandattn_error error;
+    if (bandattn_append(NULL, &a, &error)) {
+        puts(error.message);
+        exit(1);
+    }
+    *t = a.k_cache, *format = a.k_format, *scale = a.k_scale;
+}
+
 static void describe_gradients(const settings *s, bandattn_args *args, bandattn_gradients *d) {
     args->lse = bandattn_tensor3(random_buffer(BANDATTN_F32, s->b * s->h * s->sq, 0, 0),
                                  BANDATTN_F32, s->b, s->h, s->sq);
@@ -187,10 +222,9 @@ static double seconds_per_call(const runner *r) {
     return (bench_seconds() - start) / calls;
 }
 
-/* Against another build, or else against the same call in f32 over the 16-bit cache. */
-static int compare(const settings *s, const runner *own) {
+/* Against another build, the same call in f32, or the same call before its cache was quantised. */
+static int compare(const settings *s, const runner *own, bandattn_args baseline) {
     runner other = *own;
-    bandattn_args baseline = *own->args;
     if (s->against) {
         void *library = dlopen(s->against, RTLD_NOW);
         other.context = NULL;
@@ -203,7 +237,7 @@ static int compare(const settings *s, const runner *own) {
             return 1;
         }
     } else {
-        baseline.compute = BANDATTN_F32;
+        if (s->against_f32) baseline = *own->args, baseline.compute = BANDATTN_F32;
         other.args = &baseline;
     }
     double ratios[MAX_ROUNDS], times[MAX_ROUNDS];
@@ -213,7 +247,10 @@ static int compare(const settings *s, const runner *own) {
         ratios[round] = (round % 2 ? before : seconds_per_call(&other)) / times[round];
     }
     printf("%9.3f ms, %.3fx the speed of %s\n", median(times, s->rounds) * 1e3,
-           median(ratios, s->rounds), s->against ? "the other build" : "f32 compute");
+           median(ratios, s->rounds),
+           s->against       ? "the other build"
+           : s->against_f32 ? "f32 compute"
+                            : "the cache in floats");
     return 0;
 }
 
@@ -226,6 +263,12 @@ int main(int argc, char **argv) {
     bandattn_error error;
     bandattn_gradients gradients = BANDATTN_GRADIENTS_INIT;
     describe(&s, &args, &band);
+    const bandattn_args in_floats = args;
+    if (s.cache) {
+        args.compute = s.dtype;
+        quantize(&s, &args.k, &args.k_format, &args.k_scale);
+        quantize(&s, &args.v, &args.v_format, &args.v_scale);
+    }
     if (s.backward) describe_gradients(&s, &args, &gradients);
     if (bandattn_get_info(NULL, &info, &error)) {
         puts(error.message);
@@ -246,7 +289,7 @@ int main(int argc, char **argv) {
         printf("%s does not run this type on this CPU: %s would\n", s.row->name, kernels);
         return 1;
     }
-    if (s.against || s.against_f32) return compare(&s, &own);
+    if (s.against || s.against_f32 || s.cache) return compare(&s, &own, in_floats);
 
     double pairs = 0;
     for (long i = 0; i < s.sq; i++)

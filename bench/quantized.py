@@ -23,7 +23,7 @@ KV_HEADS = 8
 CACHED_ELEMENTS = 1 << 27  # so that even q4_0 comes from memory
 
 # The size of the GQA group, the head size, and the tokens in the step.
-STEPS = [(1, 128, 1), (2, 128, 1), (2, 64, 1), (4, 128, 1), (8, 64, 1), (16, 128, 1), (4, 128, 8)]
+STEPS = [(1, 128, 1), (2, 64, 1), (4, 128, 1), (4, 256, 1), (8, 64, 1), (16, 128, 1), (4, 128, 8)]
 CHUNKS, CHUNK_TOKENS = 4, 1024  # for the perplexity
 
 
@@ -45,7 +45,7 @@ def _over_cache_in(name: str, p: Problem) -> partial[Any]:
     bandattn.append(
         k_cache, v_cache, k, v, at=0, compute_k_scale=computed, compute_v_scale=computed, **options
     )
-    return partial(bandattn.attention, q, k_cache, v_cache, **p.w.band, **options)
+    return partial(bandattn.attention, q, k_cache, v_cache, compute=q.dtype, **p.w.band, **options)
 
 
 def _workloads() -> Iterator[Workload]:

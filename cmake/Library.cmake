@@ -68,7 +68,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512dq -mavx512bw -mavx512vl)
   bandattn_kernels(bandattn_avx2 avx2 VEC AVX2 FLAGS ${avx2})
-  set(integer_kernels int16/prefill_int16.c)
+  set(integer_kernels codes/decode_codes.c int16/prefill_int16.c)
   bandattn_kernels(bandattn_avx2_int16 avx2_int16 VEC AVX2 SOURCES ${integer_kernels} FLAGS ${avx2})
   bandattn_kernels(bandattn_avx_vnni avx_vnni VEC AVX2 SOURCES ${integer_kernels}
                    FLAGS ${avx2} -mavxvnni -DBA_VNNI)
@@ -92,13 +92,16 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   set(bandattn_arm ON)
   bandattn_kernels(bandattn_neon neon VEC NEON)
   set(with_bf16 -march=armv8.2-a+bf16)
+  set(with_dot -march=armv8.2-a+dotprod)
   if(APPLE)
+    set(with_dot -mcpu=generic+dotprod)
     set(with_bf16 -mcpu=generic+bf16) # the one spelling that both Clang and Zig take
   endif()
   bandattn_kernels(bandattn_neon_bf16 neon_bf16 VEC NEON
                    SOURCES backward/backward_neon_bf16.c prefill/prefill_neon_bf16.c
                    FLAGS ${with_bf16})
-  list(APPEND bandattn_parts bandattn_neon bandattn_neon_bf16)
+  bandattn_kernels(bandattn_neon_dot neon_dot VEC NEON SOURCES codes/decode_codes.c FLAGS ${with_dot})
+  list(APPEND bandattn_parts bandattn_neon bandattn_neon_dot bandattn_neon_bf16)
 endif()
 
 set(bandattn_gpu_sources forward.cu backward.cu rowwise.cu)

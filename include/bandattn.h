@@ -101,10 +101,18 @@ enum {
  *     An element is its code times its scale. The scale is per tensor, per head (Hk, 1), per token
  *     (B, Sk, Hk, 1) or per channel (Hk, D), and for an unused slot it may be NaN. F32 is fastest.
  *   - U8 with one of ggml's block formats, on the CPU. A row is a block for each 32 channels, with
- *     no padding or alignment. A block is an F16 number d, and then the codes. */
+ *     no padding or alignment. A block is an F16 number d, in Q4_1 and Q5_1 an F16 number m, in
+ * Q5_0 and Q5_1 32 little-endian bits, and then the codes. Of 16 bytes of codes, byte e has the
+ * nibble of channel e low and that of e + 16 high. */
 enum {
     BANDATTN_Q8_0 = 12, /* 34 bytes: channel e is d times the signed byte e */
-    BANDATTN_Q4_0 = 13  /* 18 bytes: d * (nibble - 8); byte e has channel e low and e + 16 high */
+    BANDATTN_Q4_0 = 13, /* 18 bytes: d * (nibble - 8) */
+    BANDATTN_Q4_1 = 14, /* 20 bytes: d * nibble + m, rounded to F32 */
+    BANDATTN_Q5_0 = 15, /* 22 bytes: d * (nibble + 16 * bit e - 16) */
+    BANDATTN_Q5_1 = 16, /* 24 bytes: d * (nibble + 16 * bit e) + m, rounded to F32 */
+    /* 18 bytes: d times the nibble's entry in -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25,
+     * 38, 53, 69, 89, 113 */
+    BANDATTN_IQ4_NL = 17
 };
 
 /* A view of the caller's memory. All zeros is "not given". No byte outside a view is touched. */
@@ -386,7 +394,7 @@ typedef struct bandattn_args {
     bandattn_tensor mask_scale;
     /* For a quantised k or v, which has no backward pass. The last axis of a U8 tensor counts
      * bytes, and not channels. */
-    int32_t k_format, v_format;       /* of a U8 tensor: BANDATTN_Q8_0 or BANDATTN_Q4_0 */
+    int32_t k_format, v_format;       /* of a U8 tensor: BANDATTN_Q8_0 or the like */
     bandattn_tensor k_scale, v_scale; /* of an I8 or F8 tensor */
     /* Optional, and only on the CPU: sparse attention. With block_size = {qb, kb}, query i of head
      * h sees the key at position j only if j / kb is in the list key_blocks[b][h][i / qb]. The

@@ -30,9 +30,7 @@ def _wait_for(server: subprocess.Popen[bytes], port: int) -> None:
 
 
 @contextmanager
-def server(
-    way: Way, engine: str, flash_attention: bool = True, program: Path = PROGRAM
-) -> Iterator[Generate]:
+def server(way: Way, engine: str, flash_attention: bool = True) -> Iterator[Generate]:
     """Yields a function from a prompt and a count of tokens to Ollama's answer."""
     port = free_port()
 
@@ -44,7 +42,7 @@ def server(
             raise RuntimeError(answer["error"])
         return answer
 
-    with installed(program, way, "lib/ollama") as command, tempfile.TemporaryDirectory() as home:
+    with installed(PROGRAM, way, "lib/ollama") as command, tempfile.TemporaryDirectory() as home:
         environment = os.environ | {
             "HOME": home,
             "OLLAMA_HOST": f"127.0.0.1:{port}",

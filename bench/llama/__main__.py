@@ -13,6 +13,7 @@ from .shapes import SHAPES
 PARTS = {
     "speed": speed.check,
     "shapes": speed.check_shapes,
+    "caches": speed.check_caches,
     "perplexity": perplexity.check,
     "server": answers.check_server,
     "python": answers.check_python,
@@ -29,12 +30,10 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="what to run")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)), help="for every side")
-    add(
-        "--cache",
-        choices=["f16", "bf16", "f32", "q8_0", "q4_0"],
-        default="f16",
-        help="the KV cache's type",
-    )
+    types = ["f16", "bf16", "f32", *speed.QUANTISED]
+    add("--cache", choices=types, default="f16", help="the KV cache's type")
+    add("--caches", nargs="+", choices=types, default=["q8_0", "q4_0"], help="for the caches part")
+    add("--cache-depth", type=int, default=16384, help="its tokens in the cache")
     add("--depths", nargs="+", type=int, default=[0, 3072, 4096], help="tokens in the cache")
     add("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES), help="for the shapes part")
     add("--shape-depths", nargs="+", type=int, default=[4096], help="its tokens in the cache")
@@ -47,11 +46,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def main() -> int:
     args = _parser().parse_args()
-    if args.parts != ["shapes"]:
+    if set(args.parts) - {"shapes", "caches"}:
         convert_model()
     print(
         f"The KV cache is {args.cache}, on {args.threads} threads with the {bandattn.info().isa} "
-        f"kernels. Speeds are in tokens a second. Outside the shapes part, the model is "
+        f"kernels. Speeds are in tokens a second. Where no model is named, it is "
         f"{MODEL_NAME} with q8_0 weights."
     )
     misses: list[str] = []

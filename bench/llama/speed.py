@@ -10,13 +10,21 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from ..timing import Measure, alternate
 from .programs import MODEL, Command, check_log, command, launch
 from .shapes import SHAPES, write_model
 
-SIDES = {"-fa on": ("on", False), "-fa off": ("off", False), "bandattn": ("on", True)}
-QUANTISED = ("q8_0", "q4_0")
+
+class Side(NamedTuple):
+    flash_attention: str
+    ours: bool
+    cache: str
+    environment: tuple[str, ...] = ()
+
+
+QUANTISED = ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl", "f8_e4m3")
 DEEP, DEEP_SPEEDUP, DEEP_QUANTISED_PROMPT = 3000, 1.7, 4
 NOISE = 0.03  # how far under 1 the median of a few ratios can fall when the two sides are level
 
@@ -64,42 +72,36 @@ def stepped(words: Command, ours: bool) -> Iterator[Measure]:
                 os.killpg(started[0].pid, signal.SIGKILL)
 
 
-def _sides(args: Namespace) -> dict[str, tuple[str, bool]]:
+def _sides(args: Namespace) -> dict[str, Side]:
     """llama.cpp takes quantised values only with flash attention."""
+    stock = ["on"] if args.cache in QUANTISED else ["on", "off"]
     return {
-        name: side for name, side in SIDES.items() if side[0] == "on" or args.cache not in QUANTISED
+        **{f"-fa {setting}": Side(setting, False, args.cache) for setting in stock},
+        "bandattn": Side("on", True, args.cache),
     }
 
 
 def _rates(
-    args: Namespace, depth: int, model: Path = MODEL, *extra: object
+    args: Namespace, sides: dict[str, Side], depth: int, model: Path = MODEL, *extra: object
 ) -> Iterator[tuple[str, dict[str, list[float]]]]:
     """Each side's tokens a second in each round: of the prompt, and then of generation."""
     rounds = args.rounds if depth else 3 * args.rounds  # a small margin needs more of them
-    options = ["-r", 1, "-o", "jsonl", "-d", depth, "-ctk", args.cache, "-ctv", args.cache]
+    options = ["-r", 1, "-o", "jsonl", "-d", depth, *extra]
     options += ["-p", ",".join([str(args.prompt)] * rounds)]
     options += ["-n", ",".join([str(args.generate)] * rounds)]
     with ExitStack() as stack:
-        measures = {
-            name: stack.enter_context(
-                stepped(
-                    launch(
-                        command(
-                            "llama-bench", args.threads, "-fa", flash, *options, *extra, model=model
-                        ),
-                        ours,
-                    ),
-                    ours,
-                )
-            )
-            for name, (flash, ours) in _sides(args).items()
-        }
+        measures = {}
+        for name, side in sides.items():
+            own = ["-fa", side.flash_attention, "-ctk", side.cache, "-ctv", side.cache]
+            words = command("llama-bench", args.threads, *own, *options, model=model)
+            words = ["env", *side.environment, *launch(words, side.ours)]
+            measures[name] = stack.enter_context(stepped(words, side.ours))
         rates = {test: alternate(measures, rounds) for test in ("prompt", "generation")}
     yield from rates.items()
 
 
-def _speedup(rates: dict[str, list[float]], peer: str) -> float:
-    return median(a / b for a, b in zip(rates["bandattn"], rates[peer], strict=True))
+def _speedup(rates: dict[str, list[float]], peer: str, side: str = "bandattn") -> float:
+    return median(a / b for a, b in zip(rates[side], rates[peer], strict=True))
 
 
 def _target(args: Namespace, depth: int, test: str, peer: str) -> float:
@@ -117,7 +119,7 @@ def check(args: Namespace) -> Iterator[str]:
     print(f"| Depth | Test | {' | '.join([*sides, *(f'Against {peer}' for peer in peers)])} |")
     print("|--:|---|" + "--:|" * (len(sides) + len(peers)))
     for depth in args.depths:
-        for test, rates in _rates(args, depth):
+        for test, rates in _rates(args, _sides(args), depth):
             speedups = {peer: _speedup(rates, peer) for peer in peers}
             cells = [f"{median(rates[side]):.1f}" for side in sides]
             cells += [f"{speedup:.2f}x" for speedup in speedups.values()]
@@ -135,10 +137,26 @@ def check_shapes(args: Namespace) -> Iterator[str]:
     for name in args.shapes:
         for depth in args.shape_depths:
             # Without -embd, a prompt would skip the last layer's feed-forward network.
-            for test, rates in _rates(args, depth, write_model(name), "-embd", 1):
+            for test, rates in _rates(args, _sides(args), depth, write_model(name), "-embd", 1):
                 speedup = min(_speedup(rates, peer) for peer in sides[:-1])
                 cells = " | ".join(f"{median(rates[side]):.1f}" for side in sides)
                 title = SHAPES[name].title
                 print(f"| {title} | {depth:,} | {test} | {cells} | {speedup:.2f}x |", flush=True)
                 if speedup < (1 if depth >= DEEP else 1 - NOISE):
                     yield f"{title}: {test} at depth {depth} is {speedup:.2f}x the best stock"
+
+
+def check_caches(args: Namespace) -> Iterator[str]:
+    """bandattn alone, on Qwen3 4B's layers: each cache against f16, and f16 without the integer
+    kernels."""
+    sides = {name: Side("on", True, name) for name in ("f16", *args.caches)}
+    sides["f16, computed in f32"] = Side("on", True, "f16", ("BANDATTN_GGML_COMPUTE=f32",))
+    print(
+        f"| Cache, {args.cache_depth:,} deep | Test | bandattn | Against f16 |\n|---|---|--:|--:|"
+    )
+    for test, rates in _rates(args, sides, args.cache_depth, write_model("qwen3-4b"), "-embd", 1):
+        for name in sides:
+            speedup = _speedup(rates, "f16", name)
+            print(f"| {name} | {test} | {median(rates[name]):.1f} | {speedup:.2f}x |", flush=True)
+            if (name, test) == ("q8_0", "generation") and speedup < 1 - NOISE:
+                yield f"generation with q8_0 is {speedup:.2f}x that with f16"

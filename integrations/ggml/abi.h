@@ -8,10 +8,22 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { ABI_F32 = 0, ABI_F16 = 1, ABI_Q4_0 = 2, ABI_Q8_0 = 8, ABI_I32 = 26, ABI_BF16 = 30 };
+enum { ABI_F32 = 0, ABI_F16 = 1, ABI_I32 = 26, ABI_BF16 = 30 };
 
-/* An element of a quantised type is a block of this many channels. */
-enum { ABI_BLOCK_CHANNELS = 32, ABI_Q4_0_BYTES = 18, ABI_Q8_0_BYTES = 34 };
+/* Only later versions have it, and a fork may give its number to another type. */
+enum { ABI_F8_E4M3 = 43 };
+
+/* An element of one of these types is a block of ABI_BLOCK_CHANNELS: X(name, NAME, number, bytes).
+ */
+#define ABI_BLOCK_TYPES(X) \
+    X(q4_0, Q4_0, 2, 18)   \
+    X(q4_1, Q4_1, 3, 20)   \
+    X(q5_0, Q5_0, 6, 22)   \
+    X(q5_1, Q5_1, 7, 24)   \
+    X(q8_0, Q8_0, 8, 34)   \
+    X(iq4_nl, IQ4_NL, 20, 18)
+
+enum { ABI_BLOCK_CHANNELS = 32 };
 
 /* The least precision that a node asks of the accumulators. It says nothing of the operands. */
 enum { ABI_PREC_UNDEFINED = 0, ABI_PREC_F32 = 10, ABI_PREC_BF16 = 15 };

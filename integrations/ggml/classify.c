@@ -1,7 +1,8 @@
 /* Decides whether a node is one that node.c can translate. */
 #include "node.h"
 
-static bool is_cache_type(const abi_tensor *t) {
+static bool is_cache_type(const ba_ggml_host *host, const abi_tensor *t) {
+    if (t->type == ABI_F8_E4M3) return ba_ggml_has_type(host, t->type, "f8_e4m3", 1);
     return ba_ggml_type_of(t).dtype && t->type != ABI_I32;
 }
 
@@ -59,7 +60,7 @@ static bool has_known_options(const abi_tensor *node) {
 ba_ggml_outcome ba_ggml_classify(const ba_ggml_host *host, const abi_tensor *node) {
     if (has_unknown_argument(host, node)) return BA_GGML_UNKNOWN_ARGUMENT;
     if (!node->src[ABI_Q] || !node->src[ABI_K] || !node->src[ABI_V]) return BA_GGML_UNKNOWN_LAYOUT;
-    if (!is_cache_type(node->src[ABI_K]) || !is_cache_type(node->src[ABI_V]))
+    if (!is_cache_type(host, node->src[ABI_K]) || !is_cache_type(host, node->src[ABI_V]))
         return BA_GGML_OTHER_CACHE;
     return has_known_operands(node) && has_known_options(node) ? BA_GGML_TAKEN
                                                                : BA_GGML_UNKNOWN_LAYOUT;

@@ -9,16 +9,16 @@ static bool has_functions(const ba_ggml_host *h) {
     return true BA_GGML_FUNCTIONS(IS_FOUND);
 }
 
-static bool has_type(const ba_ggml_host *h, int type, const char *name, size_t size) {
-    const char *found = h->type_name(type);
-    return found && strcmp(found, name) == 0 && h->type_size(type) == size;
+bool ba_ggml_has_type(const ba_ggml_host *host, int type, const char *name, size_t size) {
+    const char *found = host->type_name(type);
+    return found && strcmp(found, name) == 0 && host->type_size(type) == size;
 }
 
 static bool has_types(const ba_ggml_host *h) {
-    return has_type(h, ABI_F32, "f32", 4) && has_type(h, ABI_F16, "f16", 2) &&
-           has_type(h, ABI_Q4_0, "q4_0", ABI_Q4_0_BYTES) &&
-           has_type(h, ABI_Q8_0, "q8_0", ABI_Q8_0_BYTES) && has_type(h, ABI_I32, "i32", 4) &&
-           has_type(h, ABI_BF16, "bf16", 2);
+#define HAS_BLOCK_TYPE(name, NAME, number, bytes) &&ba_ggml_has_type(h, number, #name, bytes)
+    return ba_ggml_has_type(h, ABI_F32, "f32", 4) && ba_ggml_has_type(h, ABI_F16, "f16", 2) &&
+           ba_ggml_has_type(h, ABI_I32, "i32", 4) &&
+           ba_ggml_has_type(h, ABI_BF16, "bf16", 2) ABI_BLOCK_TYPES(HAS_BLOCK_TYPE);
 }
 
 static bool has_tensor_layout(const ba_ggml_host *h, void *context) {

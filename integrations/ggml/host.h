@@ -41,6 +41,9 @@ typedef struct ba_ggml_host {
  * is such a symbol. */
 bool ba_ggml_set_function(void *pointer, void *symbol);
 
+/* `type` must be a number that the host has, since not every version checks that. */
+bool ba_ggml_has_type(const ba_ggml_host *host, int type, const char *name, size_t size);
+
 /* Fills in the rest of a host whose functions and flags are set. */
 void ba_ggml_prove_host(ba_ggml_host *host);
 

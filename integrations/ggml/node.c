@@ -90,11 +90,8 @@ static bandattn_tensor view(const abi_tensor *t, int a0, int a1, int a2, int a3)
 }
 
 static void narrow(bandattn_tensor *t, int axis, int64_t begin, int64_t count) {
-    static const int64_t bytes[] = {[BANDATTN_F32] = 4,
-                                    [BANDATTN_F16] = 2,
-                                    [BANDATTN_BF16] = 2,
-                                    [BANDATTN_I32] = 4,
-                                    [BANDATTN_U8] = 1};
+    static const int64_t bytes[] = {[BANDATTN_F32] = 4, [BANDATTN_F16] = 2, [BANDATTN_BF16] = 2,
+                                    [BANDATTN_I32] = 4, [BANDATTN_U8] = 1,  [BANDATTN_F8_E4M3] = 1};
     t->data = (char *)t->data + begin * t->stride[axis] * bytes[t->dtype];
     t->shape[axis] = count;
 }
@@ -138,8 +135,9 @@ static bandattn_tensor mask_view(const ba_ggml_parts *parts, int64_t b, int64_t 
     return t;
 }
 
-/* ggml rounds Q for every cache but f32, whatever precision the node asks for: to the cache's own
- * type, or for a quantised one to 8 bits. */
+/* ggml rounds Q for every cache but f32 and fp8, whatever precision the node asks for: to the
+ * cache's own type, or for a block format to 8 bits. fp8 itself has 4 bits, beside which f16's
+ * rounding is lost. */
 static int32_t compute_type(const bandattn_args *args) {
     if (args->k.dtype == BANDATTN_F32 || args->v.dtype == BANDATTN_F32) return BANDATTN_F32;
     return args->k.dtype == BANDATTN_BF16 && args->v.dtype == BANDATTN_BF16 ? BANDATTN_BF16
@@ -165,6 +163,11 @@ void ba_ggml_part_args(const ba_ggml_parts *parts, int64_t part, bandattn_args *
     args->v = cache_view(parts, ABI_V, b, h);
     args->k_format = ba_ggml_type_of(node->src[ABI_K]).format;
     args->v_format = ba_ggml_type_of(node->src[ABI_V]).format;
+    static const float unscaled = 1;
+    if (args->k.dtype == BANDATTN_F8_E4M3)
+        args->k_scale = bandattn_tensor1(&unscaled, BANDATTN_F32, 1);
+    if (args->v.dtype == BANDATTN_F8_E4M3)
+        args->v_scale = bandattn_tensor1(&unscaled, BANDATTN_F32, 1);
     const int64_t kv_heads = larger(args->k.shape[2], args->v.shape[2]);
     expand(&args->k, 2, kv_heads);
     expand(&args->v, 2, kv_heads);

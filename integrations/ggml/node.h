@@ -26,14 +26,18 @@ typedef struct ba_ggml_type {
     size_t block_bytes;   /* in ggml's, where it has blocks */
 } ba_ggml_type;
 
+#define BA_GGML_BLOCK_CASE(name, NAME, number, bytes) \
+    case number: return (ba_ggml_type){BANDATTN_U8, BANDATTN_##NAME, 1, bytes};
+
 static inline ba_ggml_type ba_ggml_type_of(const abi_tensor *t) {
     switch (t->type) {
     case ABI_F32: return (ba_ggml_type){BANDATTN_F32, 0, 4, 4};
     case ABI_F16: return (ba_ggml_type){BANDATTN_F16, 0, 2, 2};
     case ABI_BF16: return (ba_ggml_type){BANDATTN_BF16, 0, 2, 2};
     case ABI_I32: return (ba_ggml_type){BANDATTN_I32, 0, 4, 4};
-    case ABI_Q8_0: return (ba_ggml_type){BANDATTN_U8, BANDATTN_Q8_0, 1, ABI_Q8_0_BYTES};
-    case ABI_Q4_0: return (ba_ggml_type){BANDATTN_U8, BANDATTN_Q4_0, 1, ABI_Q4_0_BYTES};
+    case ABI_F8_E4M3:
+        return (ba_ggml_type){BANDATTN_F8_E4M3, 0, 1, 1};
+        ABI_BLOCK_TYPES(BA_GGML_BLOCK_CASE)
     default: return (ba_ggml_type){0};
     }
 }

@@ -9,7 +9,7 @@
 static const char *const reasons[BA_GGML_OUTCOMES] = {
     [BA_GGML_UNRECOGNISED] = "an unknown version of ggml",
     [BA_GGML_REFERENCE] = "ggml's reference path was asked for",
-    [BA_GGML_OTHER_CACHE] = "a KV cache quantised other than as q8_0 or q4_0",
+    [BA_GGML_OTHER_CACHE] = "a KV cache of an unknown type",
     [BA_GGML_UNKNOWN_ARGUMENT] = "an unknown input or parameter",
     [BA_GGML_UNKNOWN_LAYOUT] = "an unexpected type, shape or stride",
     [BA_GGML_COMPUTED_ROWS] = "kv_rows or their mask are computed in the graph",

@@ -140,7 +140,8 @@ def attention(
             `i // qb`. Order and repeats mean nothing, and -1 pads a list. Only on the CPU.
         block_size: (qb, kb), with `key_blocks`: the queries that share a list, and the keys in a
             block.
-        k_format: "q8_0" or "q4_0". k is then uint8, with 34 or 18 bytes for each 32 channels.
+        k_format: "q8_0", "q5_1", "q5_0", "q4_1", "q4_0" or "iq4_nl". k is then uint8, with a block
+            of bytes for each 32 channels.
         v_format: The same for v.
         k_scale: Multiplies the codes of an int8 or fp8 k. It broadcasts to k, so it is a number,
             (Hk, 1) for each head, (B, Sk, Hk, 1) for each token, or (Hk, D) for each channel.

@@ -44,7 +44,7 @@ def append(
         cu_seqlens: (B + 1) cumulative lengths of packed tokens.
         block_table: (B, pages of a sequence).
         ring: Position j goes to slot `j % Sk`.
-        k_format: "q8_0" or "q4_0", for a uint8 cache. The bytes are those that ggml writes.
+        k_format: A block format such as "q8_0", for a uint8 cache. The bytes are ggml's.
         v_format: The same for `v_cache`.
         k_scale: For an int8 or fp8 cache, to which it broadcasts. The cache gets `k / k_scale`,
             rounded and saturated.

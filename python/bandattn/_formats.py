@@ -20,8 +20,8 @@ FORMATS = {name: Format(*entry) for name, entry in _core.block_formats().items()
 
 def format_named(name: str, value: object) -> Format:
     if not isinstance(value, str) or value not in FORMATS:
-        known = " or ".join(f'"{known}"' for known in FORMATS)
-        raise ValueError(f"{name} is {value!r}: it must be {known}. int8 and fp8 need no format")
+        known = ", ".join(f'"{known}"' for known in FORMATS)
+        raise ValueError(f"{name} is {value!r}: it must be one of {known}. int8 and fp8 need none")
     return FORMATS[value]
 
 

@@ -18,7 +18,7 @@ else:
 Values: TypeAlias = AnyArray | Sequence[Any]
 PerSequence: TypeAlias = int | Values
 Alignment: TypeAlias = Literal["top_left", "bottom_right"]
-BlockFormat: TypeAlias = Literal["q8_0", "q4_0"]
+BlockFormat: TypeAlias = Literal["q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
 Scale: TypeAlias = float | Values
 
 

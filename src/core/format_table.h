@@ -3,6 +3,7 @@
  *   ba_load_NAME, ba_store_NAME   a channel of a block, and a whole block; in kv_format.h for the
  *                                 element formats, and in ggml_blocks.h for the block formats
  *   vec_load_block_NAME           a vector of channels; in cpu/kernels/common/format_loads.h
+ *   codes_of_NAME                 a block format's codes; in cpu/kernels/codes/format_codes.h
  *
  * Only those know how a block is laid out. */
 #ifndef BA_CORE_FORMAT_TABLE_H
@@ -22,7 +23,11 @@
 /* A block is BA_BLOCK_CHANNELS channels, and the tensor's type is U8. */
 #define BA_BLOCK_FORMATS(X)       \
     X(q8_0, BANDATTN_Q8_0, 34, 0) \
-    X(q4_0, BANDATTN_Q4_0, 18, 0)
+    X(q4_0, BANDATTN_Q4_0, 18, 0) \
+    X(q4_1, BANDATTN_Q4_1, 20, 0) \
+    X(q5_0, BANDATTN_Q5_0, 22, 0) \
+    X(q5_1, BANDATTN_Q5_1, 24, 0) \
+    X(iq4_nl, BANDATTN_IQ4_NL, 18, 0)
 
 #define BA_KV_FORMATS(X) BA_ELEMENT_FORMATS(X) BA_BLOCK_FORMATS(X)
 

@@ -34,6 +34,7 @@ ba_kernels ba_choose_kernels(ba_features allowed, int32_t compute) {
         const ba_kernels *own = &ba_kernel_table[n].kernels;
         if (own->prefill) chosen.prefill = own->prefill;
         if (own->prefill || own->int16_prefill) chosen.int16_prefill = own->int16_prefill;
+        if (own->integer_decode) chosen.integer_decode = own->integer_decode;
         if (own->decode) chosen.decode = own->decode;
         if (own->backward) chosen.backward = own->backward;
         if (own->convert) chosen.convert = own->convert;
@@ -81,9 +82,23 @@ static bool int16_wins(const ba_problem *p, int64_t rows, int64_t keys) {
     return !p->invariant && has_rows && has_keys && channels >= MIN_CHANNELS;
 }
 
+/* A block format, or int8 whose channels share a scale. */
+static bool has_integer_codes(const ba_view *cache, const ba_view *scale, int channels) {
+    return ba_has_blocks(cache->dtype) ||
+           (cache->dtype == BANDATTN_I8 && !scale->stride[3] && channels >= BA_BLOCK_CHANNELS);
+}
+
+static bool runs_on_codes(const ba_problem *p, const ba_kernel *kernel, int64_t rows) {
+    return !p->invariant && !p->dropout.on && rows <= kernel->tile_rows &&
+           has_integer_codes(&p->k, &p->k_scale, p->dim) &&
+           has_integer_codes(&p->v, &p->v_scale, p->v_dim);
+}
+
 const ba_kernel *ba_kernel_for(const ba_problem *p, const ba_kernels *kernels,
                                const ba_sequence *seq) {
     const int64_t rows = ba_rows_per_list(p, seq->q_len), keys = seq->kv_len - seq->kv_start;
+    if (kernels->integer_decode && runs_on_codes(p, kernels->integer_decode, rows))
+        return kernels->integer_decode;
     if (kernels->int16_prefill && int16_wins(p, rows, keys)) return kernels->int16_prefill;
     return runs_on_decode(p, kernels, rows, keys) ? kernels->decode : kernels->prefill;
 }

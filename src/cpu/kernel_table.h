@@ -14,9 +14,10 @@ typedef struct ba_kernels {
     const ba_backward_kernel *backward;
     const ba_converter *convert;
     bool same_bits; /* decode gives a row the bits that prefill does */
-    /* Optional. It takes the shapes on which it beats those two, until a later row has a prefill.
+    /* Optional, and each takes the problems on which it wins. A later row's prefill replaces the
+     * first.
      */
-    const ba_kernel *int16_prefill;
+    const ba_kernel *int16_prefill, *integer_decode;
 } ba_kernels;
 
 enum { BA_IN_F16 = 1 << BANDATTN_F16, BA_IN_BF16 = 1 << BANDATTN_BF16 };
@@ -44,19 +45,21 @@ static inline bool ba_serves(const ba_kernel_row *row, int32_t compute) {
     BA_KERNELS(&ba_prefill_##isa, &ba_decode_##isa, &ba_backward_##isa, &ba_convert_##isa, \
                .same_bits = true)
 
+#define BA_INTEGER_KERNELS(isa) \
+    BA_KERNELS(.int16_prefill = &ba_prefill_##isa, .integer_decode = &ba_decode_##isa)
+
 static const ba_kernel_row ba_kernel_table[] = {
     {"portable", BANDATTN_ISA_PORTABLE, 0, 0, BA_ALL_KERNELS(portable)},
 #if defined(__x86_64__)
     {"avx2", BANDATTN_ISA_AVX2, 0, BA_CPU_AVX2, BA_ALL_KERNELS(avx2)},
     {"avx2_int16", BANDATTN_ISA_AVX2, BA_IN_F16 | BA_IN_BF16, BA_CPU_AVX2 | BA_CPU_FAST_MADDWD,
-     BA_KERNELS(.int16_prefill = &ba_prefill_avx2_int16)},
+     BA_INTEGER_KERNELS(avx2_int16)},
     {"avx_vnni", BANDATTN_ISA_AVX2, BA_IN_F16 | BA_IN_BF16, BA_CPU_AVX2 | BA_CPU_AVX_VNNI,
-     BA_KERNELS(.int16_prefill = &ba_prefill_avx_vnni)},
+     BA_INTEGER_KERNELS(avx_vnni)},
 #ifndef BA_WITHOUT_AVX512
     {"avx512", BANDATTN_ISA_AVX512, 0, BA_CPU_AVX2 | BA_CPU_AVX512, BA_ALL_KERNELS(avx512)},
     {"avx512_vnni", BANDATTN_ISA_AVX512, BA_IN_F16 | BA_IN_BF16,
-     BA_CPU_AVX2 | BA_CPU_AVX512 | BA_CPU_AVX512_VNNI,
-     BA_KERNELS(.int16_prefill = &ba_prefill_avx512_vnni)},
+     BA_CPU_AVX2 | BA_CPU_AVX512 | BA_CPU_AVX512_VNNI, BA_INTEGER_KERNELS(avx512_vnni)},
     {"avx512_bf16", BANDATTN_ISA_AVX512, BA_IN_BF16,
      BA_CPU_AVX2 | BA_CPU_AVX512 | BA_CPU_AVX512_VNNI | BA_CPU_AVX512_BF16 | BA_CPU_FAST_DPBF16,
      BA_KERNELS(&ba_prefill_avx512_bf16, &ba_decode_avx512_bf16, &ba_backward_avx512_bf16,
@@ -67,7 +70,9 @@ static const ba_kernel_row ba_kernel_table[] = {
 #endif
 #elif defined(__aarch64__)
     {"neon", BANDATTN_ISA_NEON, 0, BA_CPU_NEON, BA_ALL_KERNELS(neon)},
-    {"neon_bf16", BANDATTN_ISA_NEON, BA_IN_BF16, BA_CPU_NEON | BA_CPU_NEON_BF16,
+    {"neon_dot", BANDATTN_ISA_NEON, BA_IN_F16 | BA_IN_BF16, BA_CPU_NEON | BA_CPU_NEON_DOT,
+     BA_KERNELS(.integer_decode = &ba_decode_neon_dot)},
+    {"neon_bf16", BANDATTN_ISA_NEON, BA_IN_BF16, BA_CPU_NEON | BA_CPU_NEON_DOT | BA_CPU_NEON_BF16,
      BA_KERNELS(.prefill = &ba_prefill_neon_bf16, .backward = &ba_backward_neon_bf16)},
 #endif
 };

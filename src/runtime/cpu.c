@@ -55,7 +55,8 @@ ba_features ba_cpu_detect(void) {
 #include <sys/auxv.h>
 
 ba_features ba_cpu_detect(void) {
-    return BA_CPU_NEON | (getauxval(AT_HWCAP2) & HWCAP2_BF16 ? BA_CPU_NEON_BF16 : 0);
+    return BA_CPU_NEON | (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? BA_CPU_NEON_DOT : 0) |
+           (getauxval(AT_HWCAP2) & HWCAP2_BF16 ? BA_CPU_NEON_BF16 : 0);
 }
 
 #elif defined(__aarch64__) && defined(__APPLE__)
@@ -71,6 +72,7 @@ static bool has_feature(const char *name) {
 ba_features ba_cpu_detect(void) {
     ba_features found = 0;
     if (has_feature("hw.optional.neon") || has_feature("hw.optional.AdvSIMD")) found |= BA_CPU_NEON;
+    if (has_feature("hw.optional.arm.FEAT_DotProd")) found |= BA_CPU_NEON_DOT;
     if (has_feature("hw.optional.arm.FEAT_BF16")) found |= BA_CPU_NEON_BF16;
     return found;
 }

@@ -17,7 +17,8 @@ enum {
     BA_CPU_NEON_BF16 = 1 << 6,
     BA_CPU_FAST_MADDWD = 1 << 7, /* VPMADDWD has FMA's rate; before Zen 3, AMD's has half of it */
     BA_CPU_AVX_VNNI = 1 << 8,
-    BA_CPU_AVX512_VNNI = 1 << 9
+    BA_CPU_AVX512_VNNI = 1 << 9,
+    BA_CPU_NEON_DOT = 1 << 10
 };
 
 /* It is slow under a hypervisor: ask once. */

@@ -5,7 +5,8 @@ include_directories(. ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 add_compile_definitions(SKIPPED=77)
 add_library(test_support OBJECT
   support/accuracy.c support/backward.c support/calls.c support/forms.c support/generate.c
-  support/gradient_accuracy.c support/pages.c support/plain.c support/quantized.c support/tensors.c)
+  support/gradient_accuracy.c support/outliers.c
+  support/pages.c support/plain.c support/quantized.c support/tensors.c)
 
 function(add_harness name library first_isa)
   add_library(${name} STATIC ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/support/check.c
@@ -37,6 +38,9 @@ set(kernel_tests
   interrupt isolation key_blocks masks quantize quantized_cache random rowwise)
 if(bandattn_x86)
   list(APPEND kernel_tests int16)
+endif()
+if(bandattn_x86 OR bandattn_arm)
+  list(APPEND kernel_tests integer_decode)
 endif()
 if(NOT WIN32) # it forks
   list(APPEND kernel_tests process)

@@ -3,6 +3,7 @@
 #include <float.h>
 
 #include "support/accuracy.h"
+#include "support/outliers.h"
 #include "support/plain.h"
 
 enum { QUERIES = 96, KEYS = 200, DIM = 64 };
@@ -19,104 +20,16 @@ static call plain_call(int64_t dim) {
     return c;
 }
 
-static bandattn_tensor channels(bandattn_tensor t, int64_t first, int64_t count) {
-    return slice(t, 3, first, count);
-}
-
-static bandattn_tensor tokens(bandattn_tensor t, int64_t first, int64_t count) {
-    return slice(t, 1, first, count);
-}
-
-static void transform(bandattn_tensor t, double factor, double bias) {
-    for (int64_t n = count_of(&t) - 1; n >= 0; n--)
-        put(&t, n, get(&t, n) * factor + bias);
-}
-
-/* With f16's 11 bits, and any exponent. */
-static double to_11_bits(double x) {
-    int exponent;
-    const double fraction = frexp(x, &exponent);
-    return ldexp(round(fraction * 2048) / 2048, exponent);
-}
-
-/* Returns the largest ratio, over the channels of the output, of our RMS error in the first `rows`
- * rows to that of a kernel that has exact scores, and rounds its weights and its output to f16. */
-static double error_ratio(call *c, int rows) {
-    const bandattn_tensor p = TENSOR(F64, PLAIN, 1, 1, QUERIES, KEYS);
-    attend(c);
-    CHECK(!bandattn_weights(args_of(c), BANDATTN_PROBABILITIES, &p, NULL), "refused");
-    const double *weights = p.data;
-    const float *v = c->args.v.data, *out = c->args.out.data;
-    double ours[DIM] = {0}, in_f16[DIM] = {0}, worst = 0;
-    for (int i = 0; i < rows; i++) {
-        double exact[DIM] = {0}, flash[DIM] = {0};
-        for (int j = 0; j < KEYS; j++) {
-            const double weight = weights[i * KEYS + j], narrow = to_11_bits(weight);
-            for (int e = 0; weight > 0 && e < DIM; e++) {
-                exact[e] += weight * v[j * DIM + e];
-                flash[e] += narrow * v[j * DIM + e];
-            }
-        }
-        for (int e = 0; e < DIM; e++) {
-            ours[e] += pow(out[i * DIM + e] - exact[e], 2);
-            in_f16[e] += pow(to_11_bits(flash[e]) - exact[e], 2);
-        }
-    }
-    for (int e = 0; e < DIM; e++)
-        if (ours[e] != 0 && !(sqrt(ours[e] / in_f16[e]) <= worst))
-            worst = sqrt(ours[e] / in_f16[e]);
-    return worst;
-}
-
 static void it_rounds_only_where_it_may(void) {
     call c = plain_call(DIM), in_f32 = with_new_outputs(&c), invariant = with_new_outputs(&c);
     in_f32.args.compute = F32;
     invariant.args.invariant = 1;
-    const double rounded_error = error_ratio(&c, QUERIES), error = error_ratio(&in_f32, QUERIES);
+    const double rounded_error = error_against_f16(&c, &c.args.v),
+                 error = error_against_f16(&in_f32, &in_f32.args.v);
     attend(&invariant);
     CHECK(rounded_error > 0.1 && rounded_error < 1, "the error is %g of f16's", rounded_error);
     CHECK(error < 0.01, "with f32 compute the error is %g of f16's", error);
     CHECK(same_results(&invariant, &in_f32), "invariant is not on the f32 kernels");
-}
-
-typedef enum outlier {
-    KEY_BIAS,
-    KEY_BIAS_THAT_NO_QUERY_READS,
-    QUERY_CHANNEL,
-    QUERY_CHANNEL_THAT_NO_KEY_HAS,
-    KEY_CHANNEL,
-    VALUE_CHANNEL,
-    SMALL_VALUE_CHANNEL,
-    MOST_VALUE_CHANNELS,
-    VALUE_BIAS,
-    QUERY_TOKEN,
-    KEY_TOKEN,
-    VALUE_TOKEN,
-    VALUE_ELEMENTS,
-    VALUE_CHANNEL_IN_SOME_KEYS,
-    OUTLIERS
-} outlier;
-
-static void add_outlier(const bandattn_args *a, outlier kind, double size) {
-    switch (kind) {
-    case KEY_BIAS_THAT_NO_QUERY_READS: transform(channels(a->q, 0, 4), 0, 0); /* fall through */
-    case KEY_BIAS: transform(channels(a->k, 0, 4), 1, size); break;
-    case QUERY_CHANNEL_THAT_NO_KEY_HAS: transform(channels(a->k, 5, 1), 0, 0); /* fall through */
-    case QUERY_CHANNEL: transform(channels(a->q, 5, 1), size, 0); break;
-    case KEY_CHANNEL:
-        transform(channels(a->k, 5, 1), size, 0);
-        transform(channels(a->q, 5, 1), 1 / size, 0);
-        break;
-    case VALUE_CHANNEL: transform(channels(a->v, 7, 1), size, 0); break;
-    case SMALL_VALUE_CHANNEL: transform(channels(a->v, 7, 1), 1 / size, 0); break;
-    case MOST_VALUE_CHANNELS: transform(channels(a->v, 0, 40), size, 0); break;
-    case VALUE_BIAS: transform(channels(a->v, 7, 2), 1, size); break;
-    case QUERY_TOKEN: transform(tokens(a->q, 20, 1), size, 0); break;
-    case KEY_TOKEN: transform(tokens(a->k, 20, 1), size, 0); break;
-    case VALUE_TOKEN: transform(tokens(a->v, 20, 1), size, 0); break;
-    case VALUE_ELEMENTS: transform(channels(tokens(a->v, 20, 1), 3, 2), size, 0); break;
-    default: transform(channels(tokens(a->v, 5, 120), 7, 1), size, 0);
-    }
 }
 
 /* The sizes cross each limit in small steps, since the error is largest just under one. */
@@ -127,7 +40,7 @@ static void outliers_cost_a_few_times_the_error_of_f16(void) {
         call c = plain_call(DIM);
         c.band.causal = n % 2;
         add_outlier(&c.args, (outlier)(n % OUTLIERS), sizes_of_outliers[n / OUTLIERS]);
-        const double ratio = error_ratio(&c, QUERIES);
+        const double ratio = error_against_f16(&c, &c.args.v);
         CHECK(ratio <= 6, "outlier %d of size %g has %g times f16's error", n % OUTLIERS,
               sizes_of_outliers[n / OUTLIERS], ratio);
     }
@@ -142,7 +55,7 @@ static void huge_and_tiny_operands(void) {
         transform(c.args.k, ldexp(1, exponents[n][1]), 0);
         transform(c.args.v, ldexp(1, exponents[n][2]), 0);
         c.args.scale = bandattn_real_of(ldexp(1, -3 - exponents[n][0] - exponents[n][1]));
-        const double ratio = error_ratio(&c, QUERIES);
+        const double ratio = error_against_f16(&c, &c.args.v);
         CHECK(ratio <= 1.5, "case %d has %g times f16's error", n, ratio);
     }
 }
@@ -274,5 +187,5 @@ int main(void) {
                           TEST(nothing_overflows),
                           TEST(hidden_keys_and_other_rows_change_no_bit),
                           TEST(threads_change_no_bit_and_options_hold)};
-    return run_on_int16_kernels(tests, COUNT(tests));
+    return run_on_integer_kernels(tests, COUNT(tests));
 }

@@ -125,20 +125,26 @@ static void check_scaled_row(const quantized *q, const bandattn_tensor *k, int64
           "the scale of a row that reaches %g is %g", largest, get(&q->scale, slot));
 }
 
-/* Every number lies within half a step of the original, but for q4_0's one code that is clipped. */
+/* Every number lies within half a step of the original, but for the one code that is clipped where
+ * the codes are centred. iq4_nl's steps are at most 24 of its 127, before its scale is fitted. */
 static void check_block_row(const quantized *q, const bandattn_tensor *numbers,
                             const bandattn_tensor *k, int64_t row, int64_t slot) {
     const int64_t dim = k->shape[3];
+    const int codes = largest_block_code(q->format);
     for (int64_t block = 0; block < dim; block += 32) {
-        double largest = 0;
+        double least = INFINITY, most = -INFINITY;
         for (int64_t e = block; e < block + 32; e++)
-            largest = fmax(largest, fabs(get(k, row * dim + e)));
-        const double step = largest / (q->format == Q8_0 ? 127 : 8);
+            least = fmin(least, get(k, row * dim + e)), most = fmax(most, get(k, row * dim + e));
+        const double largest = fmax(most, -least);
+        const double step = (has_minimum(q->format) ? most - least : largest) / codes *
+                            (q->format == IQ4_NL ? 36 : 1);
         for (int64_t e = block; e < block + 32; e++) {
             const double x = get(k, row * dim + e), got = get(numbers, slot * dim + e);
-            const bool clipped = q->format == Q4_0 && fabs(x) > 7.5 * step;
-            CHECK(fabs(got - x) <= (clipped ? step : step / 2) + largest * 0x1p-10, "%g became %g",
-                  x, got);
+            const bool clipped =
+                (q->format == Q4_0 || q->format == Q5_0) && fabs(x) > (codes - 0.5) * step;
+            CHECK(fabs(got - x) <= (clipped ? step : step / 2) +
+                                       largest * (has_minimum(q->format) ? 0x1p-9 : 0x1p-10),
+                  "%g became %g in format %d", x, got, q->format);
         }
     }
 }

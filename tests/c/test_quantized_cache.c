@@ -5,6 +5,7 @@
 #include "support/accuracy.h"
 #include "support/forms.h"
 #include "support/generate.h"
+#include "support/plain.h"
 #include "support/quantized.h"
 
 static uint8_t random_code(int32_t dtype) {
@@ -34,9 +35,13 @@ static quantized quantized_like(const bandattn_tensor *floats, int32_t kind, boo
         for (int64_t n = row * bytes; n < (row + 1) * bytes; n++)
             *byte_at(&q.codes, n) = random_code(q.format ? I8 : kind);
         for (int64_t n = 0; q.format && n < bytes; n += bytes / (dim / 32)) {
-            const uint16_t d = ba_to_f16((float)random_normal() / (kind == Q8_0 ? 64.0f : 4.0f));
-            *byte_at(&q.codes, row * bytes + n) = (uint8_t)d;
-            *byte_at(&q.codes, row * bytes + n + 1) = (uint8_t)(d >> 8);
+            for (int64_t at = row * bytes + n;
+                 at <= row * bytes + n + 2 * (int64_t)has_minimum(kind); at += 2) {
+                const uint16_t half =
+                    ba_to_f16((float)random_normal() * 2 / (float)largest_block_code(kind));
+                *byte_at(&q.codes, at) = (uint8_t)half;
+                *byte_at(&q.codes, at + 1) = (uint8_t)(half >> 8);
+            }
         }
     }
     return q;
@@ -78,14 +83,36 @@ static bool same_row(const call *a, const call *b, int64_t row) {
     return true;
 }
 
-/* Where bf16 is allowed, a few rows over a quantised cache still run in f32. */
+static bool may_round(const bandattn_args *a) { return a->compute == BF16 || a->compute == F16; }
+
+static bool has_integer_codes(const bandattn_tensor *t) { return t->dtype == I8 || t->dtype == U8; }
+
+/* The integer decode kernel is held to f16's last bit of numbers of unit size, which is an eighth
+ * of bf16's. test_integer_decode.c has the finer tests. */
+static bool near_row(const call *a, const call *b, int64_t row) {
+    const bandattn_args *args = &a->args;
+    if (!may_round(args) || args->invariant || test_on_gpu || !has_integer_codes(&args->k) ||
+        !has_integer_codes(&args->v))
+        return false;
+    const int64_t dim = args->out.shape[args->out.rank - 1];
+    for (int64_t n = row * dim; n < (row + 1) * dim; n++) {
+        const double wanted = get(&b->args.out, n);
+        if (!(fabs(get(&args->out, n) - wanted) <=
+              0x1p-9 + 2 * roundoff(args->out.dtype) * fabs(wanted)))
+            return false;
+    }
+    return true;
+}
+
+/* Where 16 bits are allowed, a few rows over a quantised cache still run in f32, or on its codes.
+ */
 static void check_twins(twins *t) {
     attend(&t->quantized);
     attend(&t->floats);
     const bandattn_tensor *out = &t->quantized.args.out;
     CHECK(surroundings_untouched(out), "bytes around out were written");
     call in_f32 = t->floats;
-    if (in_f32.args.compute == BF16 && !test_on_gpu) {
+    if (may_round(&in_f32.args) && !test_on_gpu) {
         in_f32 = with_new_outputs(&t->floats);
         in_f32.args.compute = F32;
         attend(&in_f32);
@@ -94,7 +121,8 @@ static void check_twins(twins *t) {
     }
     for (int64_t row = count_of(out) / out->shape[out->rank - 1] - 1; row >= 0; row--)
         if (!CHECK(same_row(&t->quantized, &t->floats, row) ||
-                       same_row(&t->quantized, &in_f32, row),
+                       same_row(&t->quantized, &in_f32, row) ||
+                       near_row(&t->quantized, &in_f32, row),
                    "row %" PRId64 " has other bits, with k of type %d and v of type %d", row,
                    t->quantized.args.k.dtype, t->quantized.args.v.dtype))
             return;
@@ -131,7 +159,7 @@ static void any_scale_is_accurate(void) {
 
 /* Each format has its own micro-kernels for each count of rows. These caches are dense. */
 static void every_count_of_rows(void) {
-    const int32_t kinds[] = {I8, E4M3, E5M2, Q8_0, Q4_0};
+    const int32_t kinds[] = {I8, E4M3, E5M2, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL};
     for (int n = 0; n < (test_on_gpu ? 3 : COUNT(kinds)); n++) {
         for (int64_t rows = 1; rows <= (test_on_gpu ? 2 : 13); rows++, free_tensors()) {
             seed_random((uint64_t)rows);

@@ -8,16 +8,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from gguf import GGMLQuantizationType, dequantize, quantize
-from ml_dtypes import bfloat16
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize, quantize
+from ml_dtypes import bfloat16, float8_e4m3fn
 from numpy.lib.array_utils import byte_bounds
 
-Q8_0 = np.dtype([("scale", np.float16), ("codes", np.int8, 32)])
-Q4_0 = np.dtype([("scale", np.float16), ("nibbles", np.uint8, 16)])
-Q5_0 = np.dtype([("scale", np.float16), ("bits", np.uint8, 20)])  # which the plug-in leaves
-TYPES = {"f32": np.float32, "f16": np.float16, "bf16": bfloat16, "q8_0": Q8_0, "q4_0": Q4_0}
-_NUMBERS = {np.float32: 0, np.float16: 1, Q4_0: 2, Q5_0: 6, Q8_0: 8, np.int32: 26, bfloat16: 30}
-_TYPE_NUMBERS = {np.dtype(dtype): number for dtype, number in _NUMBERS.items()}
+Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, MXFP4 = (
+    np.dtype([(kind, np.uint8, GGML_QUANT_SIZES[GGMLQuantizationType[kind]][1])])
+    for kind in ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "MXFP4")
+)
+TYPES = {
+    **{"f32": np.float32, "f16": np.float16, "bf16": bfloat16, "f8_e4m3": float8_e4m3fn},
+    **{dtype.names[0].lower(): dtype for dtype in (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL)},
+}
+_NUMBERS = {np.float32: 0, np.float16: 1, np.int32: 26, bfloat16: 30, float8_e4m3fn: 43}
+
+
+def _type_number(dtype: np.dtype) -> int:
+    return GGMLQuantizationType[dtype.names[0]] if dtype.names else _NUMBERS[dtype.type]
 
 
 def _block_size(dtype: np.dtype) -> int:
@@ -28,14 +35,15 @@ def stored(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Floats in a cache's type. An element of a quantised one is a block."""
     if _block_size(dtype) == 1:
         return x.astype(dtype)
-    kind = GGMLQuantizationType(_TYPE_NUMBERS[dtype])
-    return quantize(x.astype(np.float32), kind).view(dtype).copy()
+    if dtype == IQ4_NL:  # gguf cannot write it, but q4_0's codes are in the same order
+        return stored(x / 16, Q4_0).view(dtype).copy()
+    return quantize(x.astype(np.float32), _type_number(dtype)).view(dtype).copy()
 
 
 def numbers(cache: np.ndarray) -> np.ndarray:
     if _block_size(cache.dtype) == 1:
         return cache.astype(np.float64)
-    kind = GGMLQuantizationType(_TYPE_NUMBERS[cache.dtype])
+    kind = _type_number(cache.dtype)
     return dequantize(np.ascontiguousarray(cache).view(np.uint8), kind).astype(np.float64)
 
 
@@ -106,9 +114,10 @@ def random_call(seed: int) -> Call:
     keys = int(rng.choice([1, 31, 256, 300, 512, 1100] if queries < 17 else [40, 131, 256]))
     dim, v_dim = [(64, 64), (32, 32), (40, 40), (128, 128), (48, 16), (16, 72)][rng.integers(6)]
     mla, paged, alibi = sometimes(0.1), sometimes(0.3), sometimes(0.25)
-    k_type = v_type = list(TYPES.values())[rng.integers(len(TYPES))]
+    types = [*TYPES.values(), np.float32, np.float16, bfloat16]
+    k_type = v_type = types[rng.integers(len(types))]
     if sometimes(0.15):
-        v_type = list(TYPES.values())[rng.integers(len(TYPES))]
+        v_type = types[rng.integers(len(types))]
     dim, v_dim = dim + -dim % _block_size(k_type), v_dim + -v_dim % _block_size(v_type)
 
     k_heads = v_heads = _divisor(rng, heads)
@@ -229,7 +238,7 @@ def write(calls: list[Call], path: Path) -> None:
             ne, nb = [*x.shape[::-1], 1, 1, 1][:4], [*x.strides[::-1], *[x.nbytes] * 3][:4]
             ne[0], nb[0] = ne[0] * _block_size(x.dtype), x.itemsize
             offset = offsets[start] + x.ctypes.data - start
-            headers.append(struct.pack("10q", offset, _TYPE_NUMBERS[x.dtype], *ne, *nb))
+            headers.append(struct.pack("10q", offset, _type_number(x.dtype), *ne, *nb))
     path.write_bytes(b"".join([struct.pack("2q", len(calls), output_size), *headers, data]))
 
 

@@ -12,7 +12,7 @@ from ggml.calls import random_call
 from ggml.drivers import BUILD, PLUG_IN, ROOT, assert_same_bits, run, run_command, took_all
 from ggml.test_operator import (
     first_call,
-    in_q5_0,
+    in_mxfp4,
     is_within,
     plain_call,
     tolerance,
@@ -109,7 +109,7 @@ def test_beside(other, folder, preloaded):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: in_q5_0("k"), "a KV cache quantised other than"),
+        (lambda: in_mxfp4("k"), "a KV cache of an unknown type"),
         (lambda: replace(plain_call(), use_ref=True), "ggml's reference path"),
         (lambda: replace(plain_call(), stray_param=5), "an unknown input or parameter"),
         (with_huge_heads, "the library refused: q has"),

@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from ggml.calls import Q5_0, TYPES, Call, numbers, poisoned, random_call, stored, weights_and_values
+from ggml.calls import (
+    MXFP4,
+    TYPES,
+    Call,
+    numbers,
+    poisoned,
+    random_call,
+    stored,
+    weights_and_values,
+)
 from ggml.drivers import assert_same_bits, run, took_all
 
 BATCHES, BATCH_SIZE = 6, 50
@@ -99,12 +108,14 @@ def first_call(wanted):
     return next(call for call in map(random_call, range(1000)) if wanted(call))
 
 
-@pytest.mark.parametrize(("cache", "error"), [("f16", 1e-5), ("q8_0", 1e-5), ("bf16", 3e-2)])
+@pytest.mark.parametrize(("cache", "error"), [("f16", 2e-3), ("q8_0", 2e-3), ("bf16", 3e-2)])
 def test_queries_that_the_cache_type_cannot_hold(cache, error):
-    """They stay f32, except that over a bf16 cache they may be rounded, as in ggml."""
+    """In f32 they are not rounded. By default they are, with at most the error of the cache's type,
+    or of f16 for a quantised one."""
     call = first_call(lambda c: c.k.dtype == c.v.dtype == TYPES[cache] and c.q.shape[2] >= 64)
     call = replace(call, q=np.random.default_rng(0).standard_normal(call.q.shape, np.float32))
     weights, values = weights_and_values(call)
+    assert is_within(1e-5, run([call], BANDATTN_GGML_COMPUTE="f32").outputs[0], weights @ values)
     assert is_within(error, run([call]).outputs[0], weights @ values)
 
 
@@ -138,9 +149,9 @@ def plain_call():
     return first_call(lambda c: c.q.shape[3] == 64 and c.q.shape[2] == 5 and c.kv_rows is None)
 
 
-def in_q5_0(name):
+def in_mxfp4(name):
     call = plain_call()
-    return replace(call, **{name: stored(numbers(getattr(call, name)), Q5_0)})
+    return replace(call, **{name: stored(numbers(getattr(call, name)), MXFP4)})
 
 
 def with_huge_heads():
@@ -161,8 +172,8 @@ def with_visible_padding_in_the_last_part():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: in_q5_0("k"), "a KV cache quantised other than"),
-        (lambda: in_q5_0("v"), "a KV cache quantised other than"),
+        (lambda: in_mxfp4("k"), "a KV cache of an unknown type"),
+        (lambda: in_mxfp4("v"), "a KV cache of an unknown type"),
         (lambda: replace(plain_call(), use_ref=True), "ggml's reference path"),
         (lambda: replace(plain_call(), stray_source=6), "an unknown input or parameter"),
         (lambda: replace(plain_call(), stray_source=9), "an unknown input or parameter"),

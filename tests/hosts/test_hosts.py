@@ -89,19 +89,20 @@ def test_llama_cpp_under_wine(text):
 
 @slow
 @pytest.mark.parametrize(
-    ("way", "cases", "least"), [("preload", ".", 4000), ("copy", "hsk=72,", 100)]
+    ("way", "cases", "least"), [("preload", ".", 5700), ("copy", "hsk=72,", 100)]
 )
 def test_ggmls_own_tests_of_the_operator(way, cases, least):
     """They compare each case with ggml's reference path, which is the one reason to leave a call
-    that has a cache type of ours."""
+    that has a type of -ctk. A few cases have q1_0 or q2_0, which only weights can have."""
     with installed(HOSTS / "llama-linux/bin/test-backend-ops", way) as command:
         words = [*command, "-b", "CPU", "-o", "FLASH_ATTN_EXT", "-p", cases]
         result = subprocess.run(words, capture_output=True, text=True, errors="replace")
     assert result.returncode == 0, result.stdout[-2000:]
+    cases_of_weight_types = re.findall(r"FLASH_ATTN_EXT.*type_[KV]=q[12]_0", result.stdout)
     ((taken, reasons),) = re.findall(r"bandattn: took (\d+) .* to ggml \((.*)\)", result.stderr)
     print(taken, reasons)
     assert int(taken) > least
-    assert re.sub(r"\d+: ", "", reasons).split("; ") == [
-        "ggml's reference path was asked for",
-        "a KV cache quantised other than as q8_0 or q4_0",
-    ]
+    left = {reason: int(n) for n, reason in re.findall(r"(\d+): ([^;]+)", reasons)}
+    assert left.pop("ggml's reference path was asked for")
+    assert left.pop("a KV cache of an unknown type", 0) == len(cases_of_weight_types)
+    assert not left

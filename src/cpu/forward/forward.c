@@ -24,7 +24,8 @@ typedef struct bandattn_plan {
 static ba_worker lay_out_worker(const job *j, ba_arena *arena) {
     const ba_problem *p = j->shared.problem;
     const int rows = j->limits.rows;
-    const ba_kernel *kernels[] = {j->kernels.prefill, j->kernels.decode, j->kernels.int16_prefill};
+    const ba_kernel *kernels[] = {j->kernels.prefill, j->kernels.decode, j->kernels.int16_prefill,
+                                  j->kernels.integer_decode};
     size_t scratch = 0;
     for (size_t n = 0; n < sizeof kernels / sizeof(void *); n++) {
         const size_t own = kernels[n] ? kernels[n]->scratch_bytes(rows, p->dim, p->v_dim) : 0;

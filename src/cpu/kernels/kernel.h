@@ -185,6 +185,8 @@ extern const ba_kernel ba_prefill_neon, ba_decode_neon;
 extern const ba_kernel ba_decode_avx512_bf16;
 extern const ba_kernel ba_prefill_amx, ba_prefill_avx512_bf16, ba_prefill_neon_bf16;
 extern const ba_kernel ba_prefill_avx2_int16, ba_prefill_avx_vnni, ba_prefill_avx512_vnni;
+extern const ba_kernel ba_decode_avx2_int16, ba_decode_avx_vnni, ba_decode_avx512_vnni;
+extern const ba_kernel ba_decode_neon_dot;
 extern const ba_converter ba_convert_portable, ba_convert_avx2, ba_convert_avx512, ba_convert_neon;
 
 #endif

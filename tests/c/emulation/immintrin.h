@@ -16,8 +16,10 @@ typedef union {
     uint8_t b[64];
 } __m512;
 typedef __m512 __m512i, __m512bh;
-typedef struct {
+typedef union {
+    uint32_t w[8];
     uint16_t h[16];
+    uint8_t b[32];
 } __m256i;
 typedef struct {
     float f[4];
@@ -59,7 +61,7 @@ SOFT __m512 _mm512_loadu_ps(const void *p) {
     memcpy(&r, p, sizeof r);
     return r;
 }
-BY_LANE(__m256i, h, _mm256_loadu_si256(const void *p), ((const uint16_t *)p)[i])
+BY_LANE(__m256i, b, _mm256_loadu_si256(const void *p), ((const uint8_t *)p)[i])
 BY_LANE(__m128i, b, _mm_loadu_si128(const void *p), ((const uint8_t *)p)[i])
 FLOATS(_mm512_maskz_loadu_ps(__mmask16 k, const void *p), BIT(k) ? ((const float *)p)[i] : 0)
 HALVES(_mm512_maskz_loadu_epi16(__mmask32 k, const void *p), BIT(k) ? ((const uint16_t *)p)[i] : 0)
@@ -149,6 +151,33 @@ SHORTS(_mm256_and_si256(__m256i a, __m256i b), a.h[i] & b.h[i])
 SHORTS(_mm256_xor_si256(__m256i a, __m256i b), a.h[i] ^ b.h[i])
 SHORTS(_mm256_slli_epi16(__m256i a, int n), a.h[i] << n)
 SHORTS(_mm256_cvtepi8_epi16(__m128i a), (int8_t)a.b[i])
+
+#define BYTES(signature, value) BY_LANE(__m256i, b, signature, (uint8_t)(value))
+BYTES(_mm256_set1_epi8(char x), x)
+BYTES(_mm256_sub_epi8(__m256i a, __m256i b), a.b[i] - b.b[i])
+BYTES(_mm256_mask_add_epi8(__m256i kept, __mmask32 k, __m256i a, __m256i b),
+      BIT(k) ? a.b[i] + b.b[i] : kept.b[i])
+BYTES(_mm256_broadcastsi128_si256(__m128i a), a.b[i % 16])
+BYTES(_mm256_shuffle_epi8(__m256i a, __m256i index),
+      index.b[i] & 0x80 ? 0 : a.b[i / 16 * 16 + index.b[i] % 16])
+BY_LANE(__m256i, w, _mm256_srlv_epi32(__m256i a, __m256i n), a.w[i] >> n.w[i])
+#define _mm256_setr_epi32(...) ((__m256i){.w = {__VA_ARGS__}})
+#define _mm512_shuffle_epi8(a, index) \
+    _mm512_mask_shuffle_epi8(_mm512_setzero_si512(), ~(__mmask64)0, a, index)
+WORDS(_mm512_castsi256_si512(__m256i a), i < 8 ? a.w[i % 8] : 0xdeadbeef)
+WORDS(_mm512_inserti64x4(__m512i a, __m256i b, int half), i / 8 == half ? b.w[i % 8] : a.w[i])
+WORDS(_mm512_permutex2var_epi32(__m512i a, __m512i index, __m512i b),
+      (index.w[i] & 16 ? b : a).w[index.w[i] % 16])
+HALVES(_mm512_slli_epi16(__m512i a, int n), (uint16_t)(a.h[i] << n))
+HALVES(_mm512_srai_epi16(__m512i a, int n), (uint16_t)((int16_t)a.h[i] >> n))
+WORDS(_mm512_cvtps_epi32(__m512 a),
+      fabsf(a.f[i]) < 0x1p31f ? (uint32_t)(int32_t)rintf(a.f[i]) : 0x80000000)
+
+SOFT int _mm512_reduce_max_epi32(__m512i a) {
+    int32_t most = INT32_MIN;
+    LANES(16) most = (int32_t)a.w[i] > most ? (int32_t)a.w[i] : most;
+    return most;
+}
 
 WORDS(_mm512_cvtepi8_epi32(__m128i a), (uint32_t)(int8_t)a.b[i])
 WORDS(_mm512_cvtepu8_epi32(__m128i a), a.b[i])

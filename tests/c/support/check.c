@@ -85,7 +85,10 @@ int run_on_every_kernel(const test *tests, int count) {
 
 static const ba_kernel_row *const end_of_table = ba_kernel_table + BA_KERNEL_ROWS;
 
-static bool is_int16(const ba_kernel_row *row) { return row->rounds & BA_IN_F16; }
+static bool has_integers(const ba_kernel_row *row) { return row->rounds & BA_IN_F16; }
+static bool is_int16(const ba_kernel_row *row) {
+    return has_integers(row) && row->isa != BANDATTN_ISA_NEON;
+}
 
 /* Makes the row the one under test. Returns the name of its instruction set, or NULL if the library
  * does not run it here. */
@@ -132,9 +135,9 @@ int run_on_every_kernel(const test *tests, int count) {
     return failed || !passed;
 }
 
-int run_on_int16_kernels(const test *tests, int count) {
+int run_on_integer_kernels(const test *tests, int count) {
     for (const ba_kernel_row *row = ba_kernel_table; row < end_of_table; row++)
-        if (is_int16(row) && (row->isa >= FIRST_ISA || row->needs & BA_CPU_AVX_VNNI))
+        if (has_integers(row) && (row->isa >= FIRST_ISA || row->needs & BA_CPU_AVX_VNNI))
             run_on(row, tests, count);
     bandattn_context_destroy(test_context);
     return passed || failed ? failed > 0 : SKIPPED;

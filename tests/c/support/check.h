@@ -33,8 +33,8 @@ typedef struct test {
 int run_on_every_kernel(const test *tests, int count);
 int run_once(const test *tests, int count);
 
-/* The same for the rows with int16 kernels alone, without leaving any to a row like it. */
-int run_on_int16_kernels(const test *tests, int count);
+/* The same for the rows with integer kernels alone, without leaving any to a row like it. */
+int run_on_integer_kernels(const test *tests, int count);
 
 /* The row under test: its name and its features. */
 extern const char *test_kernels;

@@ -9,7 +9,11 @@ import torch
 import bandattn
 from definition import assert_defined
 
-GGUF_TYPES = {"q8_0": gguf.GGMLQuantizationType.Q8_0, "q4_0": gguf.GGMLQuantizationType.Q4_0}
+# gguf cannot write iq4_nl, so tests/ggml holds that to ggml itself.
+GGUF_TYPES = {
+    name: gguf.GGMLQuantizationType[name.upper()]
+    for name in ("q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
+}
 CODE_TYPES = {torch.int8: 127, torch.float8_e4m3fn: 448, torch.float8_e5m2: 57344}
 BAND = {"causal": True, "align": "bottom_right"}
 
@@ -34,8 +38,9 @@ def test_the_bytes_are_ggmls(name, dtype):
     cache = np.zeros_like(wanted)
     bandattn.append(cache, None, k, None, at=0, k_format=name)
     blocks, theirs = (x.reshape(k.size // 32, -1) for x in (cache, wanted))
-    overflows = np.isinf(theirs[:, :2].view(np.float16)[:, 0])  # there ours saturate
-    assert overflows.mean() < 0.02
+    header = theirs[:, : 4 if name.endswith("_1") else 2].view(np.float16)
+    overflows = np.isinf(header).any(1)  # there ours saturate
+    assert overflows.mean() < 0.02 * header.shape[1]
     np.testing.assert_array_equal(blocks[~overflows], theirs[~overflows])
     numbers = bandattn.dequantize(cache, format=name)
     np.testing.assert_array_equal(numbers, gguf.dequantize(cache, GGUF_TYPES[name]), strict=True)

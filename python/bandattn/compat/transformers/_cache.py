@@ -25,7 +25,7 @@ class InPlaceCache(DynamicCache):
             copy, or taken back.
         dtype: The type to store, by default the model's. Another float type needs bandattn's
             attention. With int8, float8_e4m3fn or float8_e5m2, each token and head gets a scale.
-        k_format: "q8_0" or "q4_0", to store the keys in that format and not in `dtype`.
+        k_format: A block format such as "q8_0", to store the keys in that and not in `dtype`.
         v_format: The same for the values.
     """
 
@@ -43,7 +43,7 @@ class InPlaceCache(DynamicCache):
         if dtype not in _DTYPES:
             raise TypeError(
                 f"dtype is {dtype!r}: it must be one of {', '.join(map(str, _DTYPES))}. "
-                'Give "q8_0" or "q4_0" as k_format and v_format'
+                'Give a block format such as "q8_0" as k_format and v_format'
             )
         for name, block_format in {"k_format": k_format, "v_format": v_format}.items():
             if block_format is not None:

@@ -50,13 +50,51 @@ INLINE vec splat_f16_at(const char *at) {
 
 INLINE vec vec_load_block_q8_0(const char *block, size_t e, int n) {
     (void)n;
-    return vec_mul(vec_of_i8(vec_load_codes(block + BA_Q8_0_CODES + e)), splat_f16_at(block));
+    return vec_mul(vec_of_i8(vec_load_codes(block + BA_AFTER_SCALE + e)), splat_f16_at(block));
 }
 
 INLINE vec vec_load_block_q4_0(const char *block, size_t e, int n) {
     (void)n;
-    return vec_of_nibbles(vec_load_codes(block + BA_Q4_0_CODES + e % 16), e >= 16,
+    return vec_of_nibbles(vec_load_codes(block + BA_AFTER_SCALE + e % 16), e >= 16,
                           splat_f16_at(block));
+}
+
+/* The codes of a format with 4 or 5 bits, less 8. */
+INLINE vec load_small_codes(const char *codes, size_t e, int bits) {
+    const char *nibbles = codes + (bits == 5 ? BA_FIFTH_BITS_BYTES : 0);
+    const vec low = vec_of_nibbles(vec_load_codes(nibbles + e % 16), e >= 16, vec_splat(1));
+    if (bits == 4) return low;
+    uint32_t fifths;
+    memcpy(&fifths, codes, sizeof fifths);
+    return vec_add(low, vec_where_bits(fifths >> e, vec_splat(16)));
+}
+
+INLINE vec load_above_minimum(const char *block, size_t e, int bits) {
+    return vec_fma(vec_add(load_small_codes(block + BA_AFTER_MINIMUM, e, bits), vec_splat(8)),
+                   splat_f16_at(block), splat_f16_at(block + BA_AFTER_SCALE));
+}
+
+INLINE vec vec_load_block_q4_1(const char *block, size_t e, int n) {
+    (void)n;
+    return load_above_minimum(block, e, 4);
+}
+
+INLINE vec vec_load_block_q5_1(const char *block, size_t e, int n) {
+    (void)n;
+    return load_above_minimum(block, e, 5);
+}
+
+INLINE vec vec_load_block_q5_0(const char *block, size_t e, int n) {
+    (void)n;
+    return vec_mul(vec_sub(load_small_codes(block + BA_AFTER_SCALE, e, 5), vec_splat(8)),
+                   splat_f16_at(block));
+}
+
+INLINE vec vec_load_block_iq4_nl(const char *block, size_t e, int n) {
+    static const int8_t values[] = {BA_IQ4_NL_VALUES};
+    (void)n;
+    return vec_mul(vec_of_entries(vec_load_codes(block + BA_AFTER_SCALE + e % 16), e >= 16, values),
+                   splat_f16_at(block));
 }
 
 INLINE vec vec_load_block(const char *block, size_t e, int n, int32_t format) {

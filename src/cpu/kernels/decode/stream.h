@@ -41,27 +41,36 @@ INLINE int lines_in(int channels, int32_t type) {
     return (ba_row_bytes(type, round_up(channels, ba_format_of(type).channels)) + 63) / 64;
 }
 
+INLINE stream empty_stream(void) {
+    static char *const nowhere = (char *)&nowhere; /* a valid address */
+    return (stream){(uintptr_t)nowhere, UINTPTR_MAX, 0, &nowhere, &nowhere, 0, 0};
+}
+
+/* A stream that covers `count` rows of a list, from `row` on, in so many prefetches. */
+INLINE stream stream_over(const ba_prefetch_list *l, int row, int count, int prefetches) {
+    if (row >= l->rows) return empty_stream();
+    const uintptr_t at = (uintptr_t)(l->at[row] + l->offset);
+    const int pace = min_int((l->bytes * count - 1) / prefetches + 1, 64);
+    /* Rows that lie end to end count as one, since the branch at a row's end is hard to predict. */
+    const uintptr_t bytes = (uintptr_t)l->bytes;
+    int last = min_int(row + count, l->rows) - 1;
+    if ((uintptr_t)(l->at[last] + l->offset) != at + (uintptr_t)(last - row) * bytes) last = row;
+    const uintptr_t end = (uintptr_t)(l->at[last] + l->offset) + bytes;
+    return (stream){at,        end,     (uintptr_t)pace, l->at + last, l->at + l->rows - 1,
+                    l->offset, l->bytes};
+}
+
 /* The stream for the work on a bundle of keys that starts at row `first` of a list, and that makes
  * `prefetches` in all. */
 INLINE stream stream_for(const ba_prefetch_list *lists, int list, int first, const int bundle_keys,
                          int prefetches) {
-    static char *const nowhere = (char *)&nowhere; /* a valid address, for after the last list */
     int row = first + bundle_keys;
     while (row < first + PREFETCH_ROWS && (row - first) * lists[list].bytes < PREFETCH_BYTES)
         row += bundle_keys;
     for (; list < STREAM_LISTS && row >= lists[list].rows; list++)
         row = (row - lists[list].rows) / bundle_keys * bundle_keys;
-    if (list == STREAM_LISTS) return (stream){(uintptr_t)nowhere, 0, 0, &nowhere, &nowhere, 0, 0};
-    const ba_prefetch_list *l = &lists[list];
-    const uintptr_t at = (uintptr_t)(l->at[row] + l->offset);
-    const int pace = min_int((l->bytes * bundle_keys - 1) / prefetches + 1, 64);
-    /* Rows that lie end to end count as one, since the branch at a row's end is hard to predict. */
-    const uintptr_t bytes = (uintptr_t)l->bytes;
-    int last = min_int(row + bundle_keys, l->rows) - 1;
-    if ((uintptr_t)(l->at[last] + l->offset) != at + (uintptr_t)(last - row) * bytes) last = row;
-    const uintptr_t end = (uintptr_t)(l->at[last] + l->offset) + bytes;
-    return (stream){at,        end,     (uintptr_t)pace, l->at + last, l->at + l->rows - 1,
-                    l->offset, l->bytes};
+    return list == STREAM_LISTS ? empty_stream()
+                                : stream_over(&lists[list], row, bundle_keys, prefetches);
 }
 
 INLINE void prefetch_stream(stream *s, const int prefetches) {
@@ -75,6 +84,29 @@ INLINE void prefetch_stream(stream *s, const int prefetches) {
             s->end = s->at + (uintptr_t)s->bytes;
         }
     }
+}
+
+/* Some prefetches of a stream, for a loop that cannot afford a test for the end of a row in each.
+ */
+typedef struct sweep {
+    uintptr_t at, pace;
+} sweep;
+
+/* If they do not lie in one row, they are made at once, and the sweep stands still. */
+INLINE sweep take_sweep(stream *s, int prefetches) {
+    const sweep taken = {s->at, s->pace};
+    if (s->at + (uintptr_t)prefetches * s->pace < s->end) {
+        s->at += (uintptr_t)prefetches * s->pace;
+        return taken;
+    }
+    for (int i = 0; i < prefetches; i++)
+        prefetch_stream(s, 1);
+    return (sweep){taken.at, 0};
+}
+
+INLINE void prefetch_sweep(sweep *s) {
+    prefetch_line(s->at);
+    s->at += s->pace;
 }
 
 #endif

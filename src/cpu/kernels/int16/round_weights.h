@@ -2,6 +2,7 @@
 #ifndef BA_CPU_ROUND_WEIGHTS_H
 #define BA_CPU_ROUND_WEIGHTS_H
 
+#include "cpu/kernels/common/dither.h"
 #include "cpu/kernels/common/dropout_mask.h"
 #include "cpu/kernels/int16/round_operands.h"
 
@@ -156,18 +157,10 @@ with_isa(weights_in_f32)(const float *weights, ptrdiff_t width, index_range keys
     return found;
 }
 
-/* A weight's code is the integer part of its scaled weight plus its key's dither, which lies evenly
- * in (0, 1). Rounding to nearest would lose every weight under half a unit, and beside one large
- * weight a block's 127 others could then lose 0.2% of it. The 2^15 leaves that part in bits 8
- * to 23. */
-#define DITHER(j) (0x1p15f + ((j)*79 % BLOCK_KEYS) * (1.0f / BLOCK_KEYS) + 0x1p-8f)
-#define DITHER_4(j) DITHER(j), DITHER((j) + 1), DITHER((j) + 2), DITHER((j) + 3)
-#define DITHER_16(j) DITHER_4(j), DITHER_4((j) + 4), DITHER_4((j) + 8), DITHER_4((j) + 12)
-#define DITHER_64(j) DITHER_16(j), DITHER_16((j) + 16), DITHER_16((j) + 32), DITHER_16((j) + 48)
-
+/* A code is the integer part of a sum with 2^15 + 1/2, which leaves that part in bits 8 to 23. */
 INLINE void round_strip_weights(float *weights, index_range pairs, const block_scales *block,
                                 const strip_weights *w, const int vecs) {
-    static const float dither[BLOCK_KEYS] = {DITHER_64(0), DITHER_64(64)};
+    static const float dither[BLOCK_KEYS] = DITHERS(0x1p15f + 0.5f);
     const ptrdiff_t width = (ptrdiff_t)vecs * VEC;
     vec factor[STRIP_VECS];
     UNROLL

@@ -10,6 +10,8 @@
  *   vec_codes                 VEC bytes of a quantised cache, which vec_of_i8 and its like widen
  *   vec_of_e4m3               a 256th of each number, which is what moving it into an f16 gives
  *   vec_of_nibbles(c, h, d)   d * (nibble - 8), for the low nibbles or with h the high ones
+ *   vec_of_entries(c, h, t)   the same nibbles' entries in a table of 16 signed bytes
+ *   vec_where_bits(bits, x)   x in the lanes whose bit is set, and else 0
  *   loads, stores and arithmetic that their names explain, and the register tiles of the
  *   micro-kernels, which vec_portable.h explains. A kernel may define STRIP_VECS first.
  */

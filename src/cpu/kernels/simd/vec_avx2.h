@@ -141,6 +141,18 @@ INLINE vec vec_of_nibbles(vec_codes c, bool high, vec scale) {
     return vec_mul(_mm256_cvtepi32_ps(_mm256_sub_epi32(nibbles, _mm256_set1_epi32(8))), scale);
 }
 
+INLINE vec vec_of_entries(vec_codes c, bool high, const int8_t *table) {
+    const __m128i nibbles = _mm_and_si128(high ? _mm_srli_epi16(c, 4) : c, _mm_set1_epi8(15));
+    return vec_of_i8(_mm_shuffle_epi8(_mm_loadu_si128((const void *)table), nibbles));
+}
+
+INLINE vec vec_where_bits(uint32_t bits, vec x) {
+    const __m256i own = _mm256_setr_epi32(1, 2, 4, 8, 16, 32, 64, 128);
+    const __m256i is_set =
+        _mm256_cmpeq_epi32(_mm256_and_si256(_mm256_set1_epi32((int)bits), own), own);
+    return _mm256_and_ps(_mm256_castsi256_ps(is_set), x);
+}
+
 INLINE void vec_store_f16(void *p, vec v) {
     _mm_storeu_si128(p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }

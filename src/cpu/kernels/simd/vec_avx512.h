@@ -142,6 +142,16 @@ INLINE vec vec_of_nibbles(vec_codes c, bool high, vec scale) {
                                  vec_mul(vec_load(values), scale));
 }
 
+INLINE vec vec_of_entries(vec_codes c, bool high, const int8_t *table) {
+    const __m512i both = _mm512_cvtepu8_epi32(c);
+    return _mm512_permutexvar_ps(high ? _mm512_srli_epi32(both, 4) : both,
+                                 vec_of_i8(vec_load_codes(table)));
+}
+
+INLINE vec vec_where_bits(uint32_t bits, vec x) {
+    return _mm512_mask_blend_ps((__mmask16)bits, vec_splat(0), x);
+}
+
 INLINE void vec_store_f16(void *p, vec v) {
     _mm256_storeu_si256(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -104,6 +104,18 @@ INLINE vec vec_of_nibbles(vec_codes c, bool high, vec scale) {
     return vec_mul(vcvtq_f32_s32(vsubl_s16(nibbles, vdup_n_s16(8))), scale);
 }
 
+INLINE vec vec_of_entries(vec_codes c, bool high, const int8_t *table) {
+    const int16x4_t nibbles = vand_s16(vshl_s16(c, vdup_n_s16(high ? -4 : 0)), vdup_n_s16(15));
+    const int8x8_t entries =
+        vqtbl1_s8(vld1q_s8(table), vreinterpret_u8_s16(vshl_n_s16(nibbles, 8)));
+    return vec_of_i8(vshr_n_s16(vreinterpret_s16_s8(entries), 8));
+}
+
+INLINE vec vec_where_bits(uint32_t bits, vec x) {
+    const uint32x4_t own = {1, 2, 4, 8};
+    return vbslq_f32(vtstq_u32(vdupq_n_u32(bits), own), x, vec_splat(0));
+}
+
 INLINE void vec_store_f16(void *p, vec v) { vst1_u16(p, vreinterpret_u16_f16(vcvt_f16_f32(v))); }
 
 INLINE void vec_store_bf16(void *p, vec v) {

@@ -113,6 +113,15 @@ INLINE vec vec_of_nibbles(vec_codes c, bool high, vec scale) {
     return vec_of_i8((c >> 4 * high & 15) - 8) * scale;
 }
 
+INLINE vec vec_of_entries(vec_codes c, bool high, const int8_t *table) {
+    const vec_codes n = c >> 4 * high & 15;
+    return vec_of_i8((vec_codes){table[n[0]], table[n[1]], table[n[2]], table[n[3]]});
+}
+
+INLINE vec vec_where_bits(uint32_t bits, vec x) {
+    return (vec)((vec_bits)(((vec_bits){1, 2, 4, 8} & bits) != 0) & (vec_bits)x);
+}
+
 INLINE void vec_store_f16(void *p, vec v) {
     for (int i = 0; i < VEC; i++)
         ((uint16_t *)p)[i] = ba_to_f16(v[i]);
