@@ -138,6 +138,9 @@ def random_call(seed: int) -> Call:
     # nothing, the tolerance can be tight.
     q = _random_tensor(rng, (batch, heads, queries, dim), np.float32)
     q[...] = numbers(stored(q, k_type if _block_size(k_type) == 1 else Q8_0))
+    if k_type in (Q4_1, Q5_1):  # then it also rounds each block's sum to f16
+        blocks = q.reshape(*q.shape[:3], -1, 32)
+        q[...] = np.round(blocks * 127 / abs(blocks).max(-1, keepdims=True)).reshape(q.shape) / 64
 
     mask = kv_rows = None
     if paged or alibi or sometimes(0.85):

@@ -21,5 +21,7 @@ def test_append_writes_ggmls_bytes(name):
     bandattn.append(ours, None, k, None, at=0, k_format=name)
     quantize = ctypes.CDLL(BUILD / "libggml-base.so")[f"quantize_row_{name}_ref"]
     quantize(k.ctypes, theirs.ctypes, ctypes.c_int64(k.size))
-    np.testing.assert_array_equal(ours[:, :-1], theirs[:, :-1])
+    if name == "iq4_nl":  # under a scale of 0, ggml leaves the codes of the block before
+        theirs[abs(k).max(-1) < 1e-15, 2:] = 0
+    np.testing.assert_array_equal(ours, theirs)
     assert not bandattn.dequantize(ours[:, -1:], format=name).any()
