@@ -356,7 +356,8 @@ BANDATTN_API bandattn_status bandattn_get_info(const bandattn_context *context, 
 typedef struct bandattn_args {
     uint32_t struct_size;
     /* The type to which the operands of Q K^T and P V may be rounded. By default that is the type
-     * of q, k and v if they share one, and else F32. Accumulators are always f32. */
+     * of q, k and v if they share one, and else F32. F16 and BF16 also allow 16-bit fixed point,
+     * where that is about as exact as F16. Accumulators are always f32. */
     int32_t compute;
     bandattn_tensor q;            /* (B, Sq, H, D) float; D is 1 to 1024 */
     bandattn_tensor k;            /* (B, Sk, Hk, D) cache; Hk divides H */
