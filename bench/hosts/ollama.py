@@ -60,7 +60,7 @@ def server(way: Way, engine: str, flash_attention: bool = True) -> Iterator[Gene
         ):
             try:
                 _wait_for(process, port)
-                create: Command = [program, "create", "small", "-f", recipe]
+                create: Command = [PROGRAM, "create", "small", "-f", recipe]
                 subprocess.run(create, env=environment, capture_output=True, check=True)
                 yield generate
             finally:

@@ -54,7 +54,8 @@ def _parser() -> argparse.ArgumentParser:
         "--rounds",
         type=int,
         metavar="N",
-        help="pairs of runs, after one to warm up; at least 2, and by default 3 to 15, as fit in a minute",
+        help="pairs of runs, after one to warm up; at least 2, and by default 3 to 15, "
+        "as fit in a minute",
     )
     compare.add_argument("--json", action="store_true", help="print the result for scripts")
     compare.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)

@@ -127,6 +127,7 @@ BA_INLINE void ba_store_above_minimum(char *block, int64_t stride, int bits, con
         most = x[e] > most ? x[e] : most;
     }
     least = ba_store_saturated(block + BA_AFTER_SCALE * stride, stride, least);
+    most = most < least ? least : most; /* the whole block may lie under a saturated minimum */
     const float factor = ba_store_block_scale(block, stride, (most - least) / top);
     uint8_t codes[BA_BLOCK_CHANNELS];
     for (int e = 0; e < BA_BLOCK_CHANNELS; e++)

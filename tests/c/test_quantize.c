@@ -252,6 +252,18 @@ static void a_block_too_large_for_its_scale_saturates(void) {
     }
 }
 
+static void a_block_under_the_lowest_minimum_saturates(void) {
+    const bandattn_tensor k = TENSOR(F32, PLAIN, 1, 1, 1, 32);
+    fill(&k, -1e5);
+    put(&k, 1, -9e4);
+    for (int32_t format = Q4_1; format <= Q5_1; format += Q5_1 - Q4_1) {
+        const quantized q = appended(&k, format);
+        const bandattn_tensor got = decoded(&q, F32);
+        CHECK(get(&got, 0) == -65504 && get(&got, 1) == -65504, "it became %g and %g", get(&got, 0),
+              get(&got, 1));
+    }
+}
+
 static void a_computed_scale_stays_in_its_types_range(void) {
     const struct {
         int32_t codes, scale;
@@ -320,6 +332,7 @@ int main(void) {
                           TEST(tokens_go_to_their_slots),
                           CPU_TEST(the_bytes_of_a_block),
                           CPU_TEST(a_block_too_large_for_its_scale_saturates),
+                          CPU_TEST(a_block_under_the_lowest_minimum_saturates),
                           TEST(a_computed_scale_stays_in_its_types_range),
                           TEST(a_nan_is_not_lost),
                           TEST(bad_appends)};

@@ -20,8 +20,8 @@ class Outputs(NamedTuple):
 def _excerpts(
     stock: list[str], ours: list[str], stock_again: list[str]
 ) -> tuple[list[str], list[str]]:
-    """A short output is shown whole, since a table needs its heading. Of a long one, some lines that
-    differ, and above all those on which two stock runs agree."""
+    """A short output is shown whole, since a table needs its heading. Of a long one, some lines
+    that differ, and above all those on which two stock runs agree."""
     rows, more = list(range(max(len(stock), len(ours)))), []
     if len(rows) > _SHOWN_LINES:
         rows = [n for n in rows if stock[n : n + 1] != ours[n : n + 1]]

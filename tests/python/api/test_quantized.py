@@ -34,6 +34,8 @@ def hard_blocks():
 @pytest.mark.parametrize("name", GGUF_TYPES)
 def test_the_bytes_are_ggmls(name, dtype):
     k = hard_blocks().astype(dtype)
+    if name.endswith("_1"):  # a minimum of -0 would be stored as such
+        k[k == 0] = 0
     wanted = gguf.quantize(k.astype(np.float32) + 0, GGUF_TYPES[name])  # + 0 clears the sign of 0
     cache = np.zeros_like(wanted)
     bandattn.append(cache, None, k, None, at=0, k_format=name)
