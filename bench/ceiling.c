@@ -67,6 +67,7 @@ __attribute__((target("avx512f,avx512bf16"))) static double dpbf16_avx512(void) 
 }
 
 /* The same for a product of int16 pairs, as text for the assembler with %0 += %1 . %1. */
+// NOLINTBEGIN(bugprone-macro-parentheses): the assembler takes a bare string
 #define WORD_LOOP(bytes, accumulators, in_register, instructions)           \
     typedef float vec __attribute__((vector_size(bytes)));                  \
     vec x = {0}, spare, acc[accumulators] = {{0}};                          \
@@ -78,6 +79,7 @@ __attribute__((target("avx512f,avx512bf16"))) static double dpbf16_avx512(void) 
                                "=" in_register(spare));                     \
     }                                                                       \
     return 2.0 * ITERATIONS * (accumulators) * (bytes) / sizeof(int16_t)
+// NOLINTEND(bugprone-macro-parentheses)
 
 AVX2 static double maddwd_avx2(void) {
     WORD_LOOP(32, 12, "x", "vpmaddwd %1, %1, %2; vpaddd %2, %0, %0");

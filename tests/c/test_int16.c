@@ -117,7 +117,8 @@ static void hide_later_keys(call *c, int how, int64_t first_hidden) {
     for (int n = 0; n < QUERIES * KEYS; n++) {
         const bool hidden =
             n / KEYS < QUERIES / 2 && n % KEYS >= first_hidden && n % KEYS != KEYS - 1;
-        put(&c->args.mask, n, how == 1 ? !hidden : !hidden ? 0 : how == 2 ? -INFINITY : -FLT_MAX);
+        const double bias = !hidden ? 0 : how == 2 ? -INFINITY : -FLT_MAX;
+        put(&c->args.mask, n, how == 1 ? (double)!hidden : bias);
     }
 }
 

@@ -129,7 +129,7 @@ static int plan_tasks(const ba_problem *p, const ba_plan_limits *limits, ba_sequ
     const bool together =
         few_rows && same_keys && p->k.stride[2] <= p->k.stride[p->cache.page_size == 1 ? 0 : 1];
     const int64_t fitting = limits->rows / ba_round_up(plan->tile_rows, plan->kernel->row_multiple);
-    int64_t heads = together ? ba_min(p->kv_heads, fitting) : 1;
+    int64_t heads = together && fitting > 1 ? ba_min(p->kv_heads, fitting) : 1;
 
     const int64_t units = plan->tiles * ba_ceil_div(p->kv_heads, heads);
     const double wanted = ceil(plan->task_cost * (double)heads / target);

@@ -33,7 +33,7 @@ INLINE scratch lay_out(ba_arena *arena, int rows, int dim, int v_dim) {
     s.cache.quads = ba_take(arena, groups * GROUP_WORDS, sizeof(float));
     s.cache.scales = ba_take(arena, groups * BLOCK_KEYS, sizeof(float));
     s.cache.offsets = ba_take(arena, groups * BLOCK_KEYS, sizeof(float));
-    s.cache.halves = ba_take(arena, groups * 2 * BLOCK_KEYS, sizeof(uint16_t));
+    s.cache.halves = ba_take(arena, groups * GROUP_HALVES, sizeof(uint16_t));
     s.weights = ba_take(arena, QUAD_ROWS, sizeof *s.weights);
     s.rescale = ba_take(arena, round_up(rows, BA_ROW_PAD), sizeof(float));
     s.scores = ba_take(arena, (int64_t)rows * BLOCK_KEYS, sizeof(float));

@@ -13,6 +13,7 @@
 enum {
     GROUP = BA_BLOCK_CHANNELS,
     SLAB = 2 * VEC,                      /* the lanes of a register tile: keys, or channels of V */
+    GROUP_HALVES = 2 * BLOCK_KEYS,       /* the scales and minima of a group in a whole block */
     GROUP_WORDS = BLOCK_KEYS * GROUP / 4 /* a group's quads in a whole block */
 };
 
@@ -73,7 +74,7 @@ INLINE void unpack_keys(const char *const *at, int channels, index_range keys,
         sweep lines = take_sweep(ahead, groups * VEC / 4 * UNPACK_PREFETCHES);
         float *to = u.quads + j / SLAB * (SLAB * GROUP / 4) + j % SLAB;
         uint16_t *halves = u.halves + j;
-        for (int group = 0; group < groups; group++, to += GROUP_WORDS, halves += 2 * BLOCK_KEYS) {
+        for (int group = 0; group < groups; group++, to += GROUP_WORDS, halves += GROUP_HALVES) {
             const ptrdiff_t offset = group_offset(format, channels, group);
             const char *const *rows = at + j;
             __asm__(""
@@ -101,7 +102,7 @@ INLINE void unpack_values(const char *const *at, int channels, index_range keys,
             float *to = u.quads + j * (SLAB / 4);
             uint16_t *halves = u.halves + j;
             for (int group = 0; group < groups;
-                 group++, to += GROUP_WORDS, halves += 2 * BLOCK_KEYS) {
+                 group++, to += GROUP_WORDS, halves += GROUP_HALVES) {
                 const ptrdiff_t offset = group_offset(format, channels, group);
                 block_codes x[4];
                 UNROLL
@@ -113,7 +114,7 @@ INLINE void unpack_values(const char *const *at, int channels, index_range keys,
                 quads_by_channel(x, v);
                 UNROLL
                 for (ptrdiff_t i = 0; i < GROUP / VEC; i++)
-                    vec_store(to + i / 2 * (BLOCK_KEYS / 4 * SLAB) + i % 2 * VEC, v[i]);
+                    vec_store(to + i / 2 * SLAB * (BLOCK_KEYS / 4) + i % 2 * VEC, v[i]);
             }
         }
     }
@@ -122,7 +123,7 @@ INLINE void unpack_values(const char *const *at, int channels, index_range keys,
 INLINE void widen_scales(int32_t format, int groups, index_range keys, const unpacked u) {
     for (ptrdiff_t group = 0; group < groups; group++) {
         for (ptrdiff_t j = keys.begin; j < keys.end; j += VEC) {
-            const uint16_t *halves = u.halves + group * 2 * BLOCK_KEYS + j;
+            const uint16_t *halves = u.halves + group * GROUP_HALVES + j;
             const vec d = vec_load_f16(halves);
             vec_store(u.scales + group * BLOCK_KEYS + j, d);
             if (has_minimum(format))
