@@ -51,7 +51,7 @@ static size_t with_isa(scratch_bytes)(int rows, int dim, int v_dim) {
 /* The step for factors whose magnitudes have these maxima. It is NaN if any is. */
 INLINE float step_for(vec peaks) {
     return largest_magnitude(max_of_magnitudes(peaks, vec_splat(SMALLEST_PEAK))) *
-           (1.0f / FACTOR_PEAK);
+           (1 / (float)FACTOR_PEAK);
 }
 
 INLINE vec nearest_whole(vec x) {
@@ -253,7 +253,8 @@ with_isa(correct_values)(const float *weights, const float *scales, const float 
         least =
             vec_if_less(vec_splat(0), weight, vec_min(least, vec_abs(vec_load(scales + j))), least);
     }
-    if (!(step * FACTOR_PEAK > SCALE_SPREAD_LIMIT * vec_reduce_max(heaviest) * least_of(least)))
+    if (!(step * (float)FACTOR_PEAK >
+          SCALE_SPREAD_LIMIT * vec_reduce_max(heaviest) * least_of(least)))
         return;
     float left[BLOCK_KEYS], ones[BLOCK_KEYS], in_codes[BLOCK_KEYS];
     for (ptrdiff_t j = 0; j < BLOCK_KEYS; j += VEC) {
