@@ -67,7 +67,7 @@ build/llama-cpp-python: | build/hosts/llama.cpp-6191/bin
 
 python: .venv/ready
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) CMAKE_ARGS="$(CMAKE_FLAGS)" \
-		$(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/python -e .
+		$(BIN)/pip install -q --no-build-isolation --config-settings build-dir=build/python -e .
 
 test: test-c test-python test-package
 

@@ -71,7 +71,7 @@ def test_the_ggml_plug_in_brings_nothing_into_its_host(prefix):
     (plug_in,) = prefix.rglob("libbandattn_ggml.so")
     exported = run("nm", "-D", "--defined-only", "--format=just-symbols", plug_in).split()
     assert exported == [
-        "bandattn_ggml_report",
+        "bandattn_read_tally",
         "ggml_compute_forward_flash_attn_ext",
         "ggml_compute_forward_soft_max",
     ]
