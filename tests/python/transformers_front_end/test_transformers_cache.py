@@ -117,8 +117,8 @@ def test_what_cannot_be_stored_is_refused():
     _, model = language_models("llama")
     with pytest.raises(TypeError, match="dtype is 'q8_0'"):
         InPlaceCache(model.config, dtype="q8_0")
-    with pytest.raises(ValueError, match="v_format is 'q5_0'"):
-        InPlaceCache(model.config, v_format="q5_0")
+    with pytest.raises(ValueError, match="v_format is 'q6_k'"):
+        InPlaceCache(model.config, v_format="q6_k")
     with pytest.raises(ValueError, match="head size is 16: q8_0 needs a multiple of 32"):
         generated_logits(
             model, padded_batch("none"), cache=InPlaceCache(model.config, k_format="q8_0")
