@@ -106,7 +106,8 @@ static __attribute__((noinline)) void with_isa(round_keys)(bundle b, int dim, bl
         float factors[VEC];
         vec_store(factors, vec_div(vec_splat(KEY_LENGTH), length));
         vec_store(found->key_lengths + b.first + key, length);
-        vec_store(found->key_scales + b.first + key, vec_mul(length, vec_splat(1.0f / KEY_LENGTH)));
+        vec_store(found->key_scales + b.first + key,
+                  vec_mul(length, vec_splat(1.0f / (float)KEY_LENGTH)));
         for (int i = 0; i < VEC; i++) {
             const float *from = rows + i * b.stride;
             float *to = panel + (b.first + key + i) * stride;
@@ -156,7 +157,7 @@ with_isa(round_values)(bundle b, int v_dim, block_scales *found, float *panel, p
     const vec zero = vec_splat(0), one = vec_splat(1), small = vec_splat(SMALL_MEDIAN);
     float peaks[BUNDLE_KEYS], factors[BUNDLE_KEYS], small_channels[BUNDLE_KEYS];
     find_peaks(b, v_dim, peaks);
-    found->typical_scale[b.first / BUNDLE_KEYS] = typical_of(peaks) * (1.0f / VALUE_PEAK);
+    found->typical_scale[b.first / BUNDLE_KEYS] = typical_of(peaks) * (1.0f / (float)VALUE_PEAK);
     for (int key = 0; key < BUNDLE_KEYS; key += VEC)
         vec_store(factors + key, vec_div(vec_splat(VALUE_PEAK), vec_max(vec_splat(SMALLEST_VALUE),
                                                                         vec_load(peaks + key))));
@@ -206,8 +207,9 @@ with_isa(round_values)(bundle b, int v_dim, block_scales *found, float *panel, p
                              in_f32);
         in_f32 = vec_if_less(peak, vec_splat(LARGEST_VALUE), in_f32, one);
         vec_store(found->value_in_f32 + b.first + key, in_f32);
-        vec_store(found->value_scales + b.first + key,
-                  vec_if_less(zero, in_f32, zero, vec_mul(peak, vec_splat(1.0f / VALUE_PEAK))));
+        vec_store(
+            found->value_scales + b.first + key,
+            vec_if_less(zero, in_f32, zero, vec_mul(peak, vec_splat(1.0f / (float)VALUE_PEAK))));
         found->has_value_in_f32 |= count_less(zero, in_f32) > 0;
     }
 }

@@ -115,8 +115,8 @@ static __attribute__((noinline)) void with_isa(softmax_column)(const ba_tile *ti
     const vec uses_codes =
         vec_mul(has_weight, trusts_codes(step, c, keys, bias, block, vec_div(largest, heaviest)));
     const vec in_f32 = vec_sub(has_weight, uses_codes);
-    vec scale = vec_max(vec_mul(total, vec_splat(1.0f / WEIGHT_SUM)),
-                        vec_mul(largest, vec_splat(1.0f / WEIGHT_PEAK)));
+    vec scale = vec_max(vec_mul(total, vec_splat(1.0f / (float)WEIGHT_SUM)),
+                        vec_mul(largest, vec_splat(1.0f / (float)WEIGHT_PEAK)));
 
     vec dominant = vec_if_less(vec_mul(total, vec_splat(DOMINANT_SHARE)),
                                vec_mul(largest, uses_codes), largest, never);
@@ -126,7 +126,8 @@ static __attribute__((noinline)) void with_isa(softmax_column)(const ba_tile *ti
         with_isa(take_dominant)(c, keys, dominant, block, scores, w);
         /* What is left gets finer codes. The margin covers the rounding of `total`. */
         const vec rest = vec_sub(vec_mul(total, vec_splat(1 + 0x1p-16f)), largest);
-        scale = vec_if_less(dominant, never, vec_mul(rest, vec_splat(1.0f / WEIGHT_PEAK)), scale);
+        scale = vec_if_less(dominant, never, vec_mul(rest, vec_splat(1.0f / (float)WEIGHT_PEAK)),
+                            scale);
     }
     scale = vec_max(scale, vec_splat(0x1p-120f));
     vec_store(w->rescale + c.lane, rescale);
