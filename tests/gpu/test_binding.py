@@ -32,10 +32,9 @@ class OnGpu:
 def build(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("binding") / "_core.so"
     dlpack = Path(importlib.util.find_spec("tvm_ffi").origin).parent / "include" / "dlpack"
-    includes = [
-        f"-I{x}" for x in (ROOT / "include", ROOT / "src", dlpack, sysconfig.get_path("include"))
-    ]
-    sources = ROOT.glob("python/binding/**/*.c")
+    folders = ROOT / "include", ROOT / "src", ROOT / "integrations", dlpack
+    includes = [f"-I{x}" for x in (*folders, sysconfig.get_path("include"))]
+    sources = [*ROOT.glob("python/binding/**/*.c"), ROOT / "integrations/tally/tally.c"]
     library = ROOT / "build" / request.param / "tests/c/gpu/libbandattn_on_emulator.a"
     flags = ["-shared", "-fPIC", "-fopenmp", "-Wl,--exclude-libs,ALL", "-lstdc++", "-lm"]
     subprocess.run(["cc", *includes, *sources, library, *flags, "-o", path], check=True)

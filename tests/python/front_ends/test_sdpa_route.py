@@ -1,6 +1,7 @@
 """A routed program computes what it computes unrouted, and the counts say what ran where."""
 
 import copy
+import gc
 import os
 import subprocess
 import sys
@@ -89,6 +90,7 @@ def test_our_backward_pass_takes_pytorchs_forward_pass():
 def test_no_python_runs_in_a_fused_call():
     x, frames = torch.randn(1, 2, 5, 8), []
     with routing(1, 0):
+        gc.collect()  # or a collection may start in the call, and run other tests' finalisers
         sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame))
         stock(x, x, x)
         sys.setprofile(None)
