@@ -49,7 +49,7 @@ bandattn_objects(bandattn_common
   cpu/forward/forward.c cpu/forward/plan.c cpu/forward/task.c
   cpu/rowwise/append.c cpu/rowwise/dequantize.c cpu/rowwise/merge.c cpu/rowwise/parallel_rows.c
   cpu/rowwise/rotary.c
-  reference/gradients.c reference/reference.c
+  reference/gradients.c reference/reference.c reference/row.c
   runtime/openmp.c runtime/pool.c runtime/process.c runtime/spare_memory.c
   runtime/threads.c ${bandattn_os})
 target_link_libraries(bandattn_common PRIVATE ${bandattn_links})

@@ -9,33 +9,40 @@ static void add_to(const ba_view *t, int64_t i0, int64_t i1, int64_t i2, int64_t
     if (t->dtype) *(double *)ba_at(t, i0, i1, i2, i3) += x;
 }
 
-static double element(const ba_view *t, int64_t i0, int64_t i1, int64_t i2, int64_t i3) {
-    return t->dtype ? ba_load_real(ba_at(t, i0, i1, i2, i3), t->dtype) : 0;
+/* Adds factor * x to a row. */
+static void add_row(const ba_view *t, int64_t i0, int64_t i1, int64_t i2, int n, double factor,
+                    const double *x) {
+    for (int d = 0; t->dtype && d < n; d++)
+        *(double *)ba_at(t, i0, i1, i2, d) += factor * x[d];
 }
 
 /* `x` and `dp` have room for the sequence's slots. */
-static void differentiate(const ba_problem *p, const ba_gradients *g, const ba_sequence *seq,
-                          int64_t i, int64_t h, double *x, double *dp) {
-    const int64_t b = seq->index, token = seq->q_first + i, hk = h / p->group;
+static void differentiate(const ba_query *query, const ba_gradients *g, double *x, double *dp) {
+    const ba_problem *p = query->p;
+    const ba_sequence *seq = query->seq;
+    const int64_t b = seq->index, token = seq->q_first + query->i, h = query->h, hk = h / p->group;
     const int64_t n = seq->kv_len - seq->kv_origin;
     const double sink = ba_sink_logit(&p->sinks, h);
     double top = sink, z = 0;
     for (int64_t s = 0; s < n; s++)
-        top = fmax(top, x[s] = score(p, seq, i, h, seq->kv_origin + s));
+        top = fmax(top, x[s] = ba_score(query, seq->kv_origin + s));
     for (int64_t s = 0; s < n; s++)
         z += exp(x[s] - top);
-    softmax(x, n, sink);
+    ba_softmax(x, n, sink);
 
-    double delta = -element(&g->d_lse, b, h, token, 0);
+    double d_out[BA_MAX_DIM], cached[BA_MAX_DIM], d_lse;
+    ba_read_row(&g->d_out, b, token, h, p->v_dim, d_out);
+    ba_read_row(&g->d_lse, b, h, token, 1, &d_lse);
+    double delta = -d_lse;
     for (int64_t s = 0; s < n; s++) {
         if (x[s] == 0) continue; /* a hidden slot may hold NaN */
-        const double factor = dropout_factor(p, seq, i, h, seq->kv_origin + s);
-        dp[s] = 0;
-        for (int d = 0; d < p->v_dim; d++) {
-            const double d_out = factor * element(&g->d_out, b, token, h, d);
-            dp[s] += d_out * element(&p->v, b, seq->kv_first + s, hk, d);
-            add_to(&g->d_v, b, seq->kv_first + s, hk, d, x[s] * d_out);
-        }
+        const double factor = ba_dropout_factor(query, seq->kv_origin + s);
+        ba_read_value(query, seq->kv_origin + s, cached);
+        double dot = 0;
+        for (int d = 0; d < p->v_dim; d++)
+            dot += d_out[d] * cached[d];
+        dp[s] = factor * dot;
+        add_row(&g->d_v, b, seq->kv_first + s, hk, p->v_dim, x[s] * factor, d_out);
         delta += x[s] * dp[s];
     }
     if (sink != -INFINITY)
@@ -45,13 +52,12 @@ static void differentiate(const ba_problem *p, const ba_gradients *g, const ba_s
         if (x[s] == 0) continue;
         const double d_score = x[s] * (dp[s] - delta);
         const double t =
-            p->softcap > 0 ? tanh(scaled_dot(p, seq, i, h, seq->kv_origin + s) / p->softcap) : 0;
+            p->softcap > 0 ? tanh(ba_scaled_dot(query, seq->kv_origin + s) / p->softcap) : 0;
         const double d_dot = d_score * (1 - t * t) * p->scale;
         add_to(&g->d_mask, b, h, token, s, d_score);
-        for (int d = 0; d < p->dim; d++) {
-            add_to(&g->d_q, b, token, h, d, d_dot * element(&p->k, b, seq->kv_first + s, hk, d));
-            add_to(&g->d_k, b, seq->kv_first + s, hk, d, d_dot * element(&p->q, b, token, h, d));
-        }
+        ba_read_key(query, seq->kv_origin + s, cached);
+        add_row(&g->d_q, b, token, h, p->dim, d_dot, cached);
+        add_row(&g->d_k, b, seq->kv_first + s, hk, p->dim, d_dot, query->channels);
     }
 }
 
@@ -77,8 +83,11 @@ bandattn_status ba_reference_backward(const ba_problem *p, const ba_gradients *g
         clear(&g->d_q, seq.index, seq.q_first, seq.q_size, p->heads, p->dim);
         clear(&g->d_k, seq.index, seq.kv_first, seq.kv_size, p->kv_heads, p->dim);
         clear(&g->d_v, seq.index, seq.kv_first, seq.kv_size, p->kv_heads, p->v_dim);
-        for (int64_t row = 0; row < seq.q_size * p->heads && goes_on(p, &stopped); row++)
-            differentiate(p, g, &seq, row / p->heads, row % p->heads, x, x + keys);
+        for (int64_t row = 0; row < seq.q_size * p->heads && goes_on(p, &stopped); row++) {
+            ba_query query;
+            ba_read_query(p, &seq, row / p->heads, row % p->heads, &query);
+            differentiate(&query, g, x, x + keys);
+        }
     }
     free(x);
     return stopped ? BANDATTN_INTERRUPTED : BANDATTN_OK;

@@ -6,37 +6,41 @@
 #include "reference/row.h"
 
 /* `x` has room for the sequence's slots. */
-static void attend(const ba_problem *p, const ba_sequence *seq, int64_t i, int64_t h, double *x) {
-    const int64_t first = ba_oldest_key(&p->cache, seq), n = seq->kv_len - first;
+static void attend(const ba_query *query, double *x) {
+    const ba_problem *p = query->p;
+    const ba_sequence *seq = query->seq;
+    const int64_t first = ba_oldest_key(&p->cache, seq), n = seq->kv_len - first, h = query->h;
     for (int64_t s = 0; s < n; s++)
-        x[s] = score(p, seq, i, h, first + s);
-    const double lse = softmax(x, n, ba_sink_logit(&p->sinks, h));
+        x[s] = ba_score(query, first + s);
+    const double lse = ba_softmax(x, n, ba_sink_logit(&p->sinks, h));
 
-    double sum[BA_MAX_DIM] = {0};
+    double sum[BA_MAX_DIM] = {0}, value[BA_MAX_DIM];
     for (int64_t s = 0; s < n; s++) {
         if (x[s] == 0) continue; /* a hidden slot may hold NaN */
-        const cached_row value = cached_row_of(p, &p->v, &p->v_scale, seq, h, first + s);
-        const double weight = x[s] * dropout_factor(p, seq, i, h, first + s);
+        ba_read_value(query, first + s, value);
+        const double weight = x[s] * ba_dropout_factor(query, first + s);
         for (int d = 0; d < p->v_dim; d++)
-            sum[d] += weight * channel_of(&value, d);
+            sum[d] += weight * value[d];
     }
-    const int64_t token = seq->q_first + i;
+    const int64_t token = seq->q_first + query->i;
     for (int d = 0; d < p->v_dim; d++)
         ba_store_real(ba_at(&p->out, seq->index, token, h, d), p->out.dtype, sum[d]);
     if (p->lse.dtype) ba_store_real(ba_at(&p->lse, seq->index, h, token, 0), p->lse.dtype, lse);
 }
 
-static void write_weights(const ba_problem *p, const ba_sequence *seq, int64_t i, int64_t h,
-                          int32_t kind, double *x, int64_t n) {
+static void write_weights(const ba_query *query, int32_t kind, double *x, int64_t n) {
+    const ba_problem *p = query->p;
+    const ba_sequence *seq = query->seq;
     for (int64_t s = 0; s < n; s++)
-        x[s] = score(p, seq, i, h, seq->kv_origin + s);
+        x[s] = ba_score(query, seq->kv_origin + s);
     if (kind == BANDATTN_PROBABILITIES) {
-        softmax(x, n, ba_sink_logit(&p->sinks, h));
+        ba_softmax(x, n, ba_sink_logit(&p->sinks, query->h));
         for (int64_t s = 0; s < n; s++)
-            x[s] *= dropout_factor(p, seq, i, h, seq->kv_origin + s);
+            x[s] *= ba_dropout_factor(query, seq->kv_origin + s);
     }
     for (int64_t s = 0; s < n; s++)
-        ba_store_real(ba_at(&p->out, seq->index, h, seq->q_first + i, s), p->out.dtype, x[s]);
+        ba_store_real(ba_at(&p->out, seq->index, query->h, seq->q_first + query->i, s),
+                      p->out.dtype, x[s]);
 }
 
 enum { ATTENTION = -1 }; /* beside the kinds of weights */
@@ -48,10 +52,12 @@ static bandattn_status each_row(const ba_problem *p, int32_t kind, int64_t keys)
     for (int64_t b = 0; b < ba_sequence_count(p); b++) {
         const ba_sequence seq = ba_sequence_at(p, b);
         for (int64_t row = 0; row < seq.q_size * p->heads && goes_on(p, &stopped); row++) {
+            ba_query query;
+            ba_read_query(p, &seq, row / p->heads, row % p->heads, &query);
             if (kind == ATTENTION)
-                attend(p, &seq, row / p->heads, row % p->heads, x);
+                attend(&query, x);
             else
-                write_weights(p, &seq, row / p->heads, row % p->heads, kind, x, keys);
+                write_weights(&query, kind, x, keys);
         }
     }
     free(x);

@@ -82,39 +82,63 @@ void *address_of(const bandattn_tensor *t, int64_t n) {
     return (char *)t->data + offset * ba_dtype_size(t->dtype);
 }
 
-double get(const bandattn_tensor *t, int64_t n) {
-    const void *p = address_of(t, n);
-    switch (t->dtype) {
+static inline double load(const void *p, int32_t dtype) {
+    switch (dtype) {
     case BANDATTN_BOOL: return *(const uint8_t *)p;
     case BANDATTN_I32:
-    case BANDATTN_I64: return (double)ba_load_index(p, t->dtype);
-    default: return ba_load_real(p, t->dtype); /* NaN for an unknown type */
+    case BANDATTN_I64: return (double)ba_load_index(p, dtype);
+    default: return ba_load_real(p, dtype); /* NaN for an unknown type */
     }
 }
 
-void put(const bandattn_tensor *t, int64_t n, double value) {
-    void *p = address_of(t, n);
-    switch (t->dtype) {
+static inline void store(void *p, int32_t dtype, double value) {
+    switch (dtype) {
     case BANDATTN_BOOL: *(uint8_t *)p = (uint8_t)value; break;
     case BANDATTN_I32: *(int32_t *)p = (int32_t)value; break;
     case BANDATTN_I64: *(int64_t *)p = (int64_t)value; break;
-    default: ba_store_real(p, t->dtype, value);
+    default: ba_store_real(p, dtype, value);
     }
 }
 
+double get(const bandattn_tensor *t, int64_t n) { return load(address_of(t, n), t->dtype); }
+void put(const bandattn_tensor *t, int64_t n, double value) {
+    store(address_of(t, n), t->dtype, value);
+}
+
+/* Visits elements from the last to the first. The divisions of address_of took a quarter of the
+ * tests' time, and this makes them once a row. */
+typedef struct walk {
+    const bandattn_tensor *t;
+    int64_t left, left_in_row;
+    char *at;
+    ptrdiff_t stride;
+} walk;
+
+static walk walk_over(const bandattn_tensor *t, int64_t count) {
+    return (walk){t, count, 0, NULL,
+                  t->rank ? t->stride[t->rank - 1] * ba_dtype_size(t->dtype) : 0};
+}
+
+static inline char *next(walk *w) {
+    w->left--;
+    if (w->left_in_row--) return w->at -= w->stride;
+    w->left_in_row = w->t->rank ? w->left % w->t->shape[w->t->rank - 1] : 0;
+    return w->at = address_of(w->t, w->left);
+}
+
 void fill(const bandattn_tensor *t, double value) {
-    for (int64_t n = count_of(t) - 1; n >= 0; n--)
-        put(t, n, value);
+    for (walk w = walk_over(t, count_of(t)); w.left;)
+        store(next(&w), t->dtype, value);
 }
 
 void fill_normal(const bandattn_tensor *t, double deviation) {
-    for (int64_t n = count_of(t) - 1; n >= 0; n--)
-        put(t, n, deviation * random_normal());
+    for (walk w = walk_over(t, count_of(t)); w.left;)
+        store(next(&w), t->dtype, deviation * random_normal());
 }
 
 void copy_into(const bandattn_tensor *to, const bandattn_tensor *from) {
-    for (int64_t n = count_of(to) - 1; n >= 0; n--)
-        put(to, n, get(from, n));
+    for (walk w = walk_over(to, count_of(to)), r = walk_over(from, w.left); w.left;)
+        store(next(&w), to->dtype, load(next(&r), from->dtype));
 }
 
 bandattn_tensor copy_of(const bandattn_tensor *t, int32_t dtype, layout how) {
@@ -131,9 +155,8 @@ bandattn_tensor slice(bandattn_tensor t, int axis, int64_t begin, int64_t count)
 
 bool same_bits(const bandattn_tensor *a, const bandattn_tensor *b) {
     if (a->dtype != b->dtype || count_of(a) != count_of(b)) return false;
-    for (int64_t n = count_of(a) - 1; n >= 0; n--)
-        if (memcmp(address_of(a, n), address_of(b, n), (size_t)ba_dtype_size(a->dtype)) != 0)
-            return false;
+    for (walk x = walk_over(a, count_of(a)), y = walk_over(b, x.left); x.left;)
+        if (memcmp(next(&x), next(&y), (size_t)ba_dtype_size(a->dtype)) != 0) return false;
     return true;
 }
 
@@ -143,9 +166,8 @@ static bool poison_remains(const bandattn_tensor *t, bool except_elements) {
         m++;
     uint8_t *bytes = malloc(m->bytes + 1);
     memcpy(bytes, m->start, m->bytes);
-    for (int64_t n = count_of(t) - 1; except_elements && n >= 0; n--)
-        memset(bytes + ((char *)address_of(t, n) - m->start), POISON,
-               (size_t)ba_dtype_size(t->dtype));
+    for (walk w = walk_over(t, except_elements ? count_of(t) : 0); w.left;)
+        memset(bytes + (next(&w) - m->start), POISON, (size_t)ba_dtype_size(t->dtype));
     size_t at = 0;
     while (at < m->bytes && bytes[at] == POISON)
         at++;
