@@ -60,9 +60,11 @@ test-onnx-abi: onnxruntime-headers
 build/llama-cpp-python: | build/hosts/llama.cpp-6191/bin
 	micromamba create -q -y --no-deps -p $(CURDIR)/$@ -c conda-forge 'llama-cpp-python=0.3.16=py311*'
 
+# uv unpacks torch's 6 GB in half of pip's time.
 .venv/ready: requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-compile -r $<
+	$(BIN)/pip install -q $$(grep ^uv== $<)
+	$(BIN)/uv pip install -q --no-cache --python .venv -r $<
 	@touch $@
 
 python: .venv/ready
@@ -75,8 +77,9 @@ test: test-c test-python test-package
 test-c: build
 	OMP_WAIT_POLICY=passive ctest --test-dir build/release -j $(JOBS) --output-on-failure
 
-# Each worker has a core, so only our own kernels get a second thread.
-FOR_PYTEST = OMP_WAIT_POLICY=passive OMP_NUM_THREADS=1 BANDATTN_NUM_THREADS=2 \
+# Each worker has a core, so only our own kernels get a second thread. Inductor need not compile
+# a trial program for each instruction set.
+FOR_PYTEST = OMP_WAIT_POLICY=passive OMP_NUM_THREADS=1 BANDATTN_NUM_THREADS=2 TORCHINDUCTOR_VEC_ISA_OK=1 \
 	PYTHONPATH=$(CURDIR)/tests/python/startup
 test-python: python $(if $(shell command -v micromamba),build/llama-cpp-python)
 	$(FOR_PYTEST) $(BIN)/pytest -q -n $(JOBS) $(if $(QUICK),-m 'not slow')
