@@ -169,13 +169,7 @@ static void threads_change_no_bit_and_options_hold(void) {
         c.args.dropout = ONE_IN(4) ? 0.25 : 0;
         add_outlier(&c.args, (outlier)(seed % OUTLIERS), 16);
         check_against_reference(&c);
-        for (int32_t threads = 1; threads < 9; threads += 7) {
-            bandattn_context *context = twin_context(threads);
-            call other = with_new_outputs(&c);
-            CHECK(!bandattn_attention(context, args_of(&other), NULL) && same_results(&c, &other),
-                  "%d threads differ from 3", threads);
-            bandattn_context_destroy(context);
-        }
+        check_other_thread_counts(&c, twin_context);
     }
 }
 

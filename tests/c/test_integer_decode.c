@@ -188,13 +188,7 @@ static void threads_and_pages_change_no_bit(void) {
         check_against_f32(&c);
         attend(&paged);
         CHECK(same_results(&c, &paged), "pages change the bits");
-        for (int32_t threads = 1; threads < 9; threads += 7) {
-            bandattn_context *context = context_with(threads);
-            call other = with_new_outputs(&c);
-            CHECK(!bandattn_attention(context, args_of(&other), NULL) && same_results(&c, &other),
-                  "%d threads differ from 3", threads);
-            bandattn_context_destroy(context);
-        }
+        check_other_thread_counts(&c, context_with);
     }
 }
 

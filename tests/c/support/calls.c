@@ -94,3 +94,13 @@ void check_refused(call *c, bandattn_status status, const char *words, const cha
     check_that(strstr(error.message, words), file, line, "\"%s\" lacks \"%s\"", error.message,
                words);
 }
+
+void check_other_thread_counts(const call *c, bandattn_context *(*new_context)(int32_t threads)) {
+    for (int32_t threads = 1; threads < 9; threads += 7) {
+        bandattn_context *context = new_context(threads);
+        call other = with_new_outputs(c);
+        CHECK(!bandattn_attention(context, args_of(&other), NULL) && same_results(c, &other),
+              "%d threads differ from 3", threads);
+        bandattn_context_destroy(context);
+    }
+}

@@ -40,6 +40,10 @@ void attend(call *c);
 call with_new_outputs(const call *c);
 bool same_results(const call *a, const call *b);
 
+/* Requires the bits of a finished call on 1 and on 8 threads, in contexts that `new_context` makes.
+ */
+void check_other_thread_counts(const call *c, bandattn_context *(*new_context)(int32_t threads));
+
 /* Sets to NaN every slot that key_blocks and the band, without its key_range, hide from all
  * queries, and every query past q_len. */
 void poison_unused(call *c);

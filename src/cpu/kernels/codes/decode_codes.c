@@ -363,18 +363,10 @@ static bool with_isa(store_rows)(const ba_tile *tile, const ba_state *state, con
 
 static void with_isa(merge_rows)(const ba_tile *tile, const ba_state *into, const ba_state *from) {
     const ptrdiff_t channels = round_up(tile->v_dim, GROUP);
-    float own[VEC], other[VEC];
+    merge_factors factors;
     for (int row = 0; row < tile->rows; row++) {
-        if (row % VEC == 0) {
-            vec a, b;
-            merge_max_and_sum(tile, into, from, row, &a, &b);
-            vec_store(own, a);
-            vec_store(other, b);
-        }
-        const vec a = vec_splat(own[row % VEC]), b = vec_splat(other[row % VEC]);
-        for (ptrdiff_t at = row * channels; at < (row + 1) * channels; at += VEC)
-            vec_store(into->acc + at,
-                      vec_fma(vec_load(into->acc + at), a, vec_mul(vec_load(from->acc + at), b)));
+        merge_row_sums(tile, into, from, row, &factors);
+        merge_channels(into, from, &factors, row, row * channels, channels);
     }
 }
 

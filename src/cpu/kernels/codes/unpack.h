@@ -31,7 +31,12 @@ INLINE const float *scales_of(const unpacked *u, int32_t format, int group) {
     return u->scales + (format == BANDATTN_I8 ? 0 : group * BLOCK_KEYS);
 }
 
-/* Lists the address of each key in `keys`. Those outside the step repeat the nearest one inside. */
+/* One head's rows lie far apart, so the hardware does not bring them from L2 in time. They are
+ * prefetched this many keys ahead, which gains a tenth with q8_0. */
+enum { KEYS_AHEAD = 32 };
+
+/* Lists the address of each key in `keys`. Those outside the step repeat the nearest one inside.
+ * The first KEYS_AHEAD of the next head follow. */
 INLINE void list_rows(const ba_step *step, const ba_rows *cache, int channels, index_range keys,
                       char *room, const char **at) {
     char *const *restrict rows = cache->at;
@@ -48,6 +53,9 @@ INLINE void list_rows(const ba_step *step, const ba_rows *cache, int channels, i
         at[j] = at[step->begin];
     for (int j = step->end; j < keys.end; j++)
         at[j] = at[step->end - 1];
+    for (int j = 0; j < KEYS_AHEAD; j++)
+        at[keys.end + j] =
+            (const char *)((uintptr_t)at[keys.begin + j] + (uintptr_t)cache->head_stride);
 }
 
 INLINE ptrdiff_t group_offset(int32_t format, int channels, int group) {
@@ -65,15 +73,38 @@ INLINE block_codes read_block(const char *block, uint16_t *halves, const int32_t
  * that reaches every line of q8_0, also with a single pass. */
 enum { UNPACK_PREFETCHES = VEC == 16 ? 2 : 1 };
 
+/* Where the prefetches of a row go: to `count` points, `step` bytes apart. */
+typedef struct row_points {
+    ptrdiff_t count, step;
+} row_points;
+
+/* Points that are a little over a line apart miss few lines. Rows that lie end to end need none. */
+INLINE row_points points_in_a_row(const char *const *at, ptrdiff_t bytes) {
+    if (at[1] == at[0] + bytes) return (row_points){0, 0};
+    const ptrdiff_t steps = (bytes + 55) / 68;
+    return (row_points){steps + 1, (bytes - 1) / steps};
+}
+
+INLINE void prefetch_four_rows(const char *const *at, row_points points) {
+    for (ptrdiff_t n = 0; n < points.count; n++) {
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            prefetch_line((uintptr_t)at[i] + (uintptr_t)(n * points.step));
+    }
+}
+
 /* VEC keys go through all groups, so that each row of the cache is read at one go. */
 INLINE void unpack_keys(const char *const *at, int channels, index_range keys,
                         const unpacked *given, stream *ahead, const int32_t format) {
     const unpacked u = *given;
     const int groups = groups_in(channels);
+    const row_points points = points_in_a_row(at + keys.begin, ba_row_bytes(format, channels));
     for (ptrdiff_t j = keys.begin; j < keys.end; j += VEC) {
         sweep lines = take_sweep(ahead, groups * VEC / 4 * UNPACK_PREFETCHES);
         float *to = u.quads + j / SLAB * (SLAB * GROUP / 4) + j % SLAB;
         uint16_t *halves = u.halves + j;
+        for (ptrdiff_t i = 0; i < VEC; i += 4)
+            prefetch_four_rows(at + j + KEYS_AHEAD + i, points);
         for (int group = 0; group < groups; group++, to += GROUP_WORDS, halves += GROUP_HALVES) {
             const ptrdiff_t offset = group_offset(format, channels, group);
             const char *const *rows = at + j;
@@ -95,12 +126,14 @@ INLINE void unpack_values(const char *const *at, int channels, index_range keys,
                           const unpacked *given, stream *ahead, const int32_t format) {
     const unpacked u = *given;
     const int groups = groups_in(channels);
+    const row_points points = points_in_a_row(at + keys.begin, ba_row_bytes(format, channels));
     for (ptrdiff_t first = keys.begin; first < keys.end; first += SLAB) {
         sweep lines = take_sweep(ahead, groups * SLAB / 4 * UNPACK_PREFETCHES);
         for (ptrdiff_t j = first; j < first + SLAB; j += 4) {
             const char *const rows[] = {at[j], at[j + 1], at[j + 2], at[j + 3]};
             float *to = u.quads + j * (SLAB / 4);
             uint16_t *halves = u.halves + j;
+            prefetch_four_rows(at + j + KEYS_AHEAD, points);
             for (int group = 0; group < groups;
                  group++, to += GROUP_WORDS, halves += GROUP_HALVES) {
                 const ptrdiff_t offset = group_offset(format, channels, group);
@@ -145,7 +178,7 @@ INLINE void gather_scales(const ba_step *step, const ba_rows *cache, float *to,
 static __attribute__((noinline)) void with_isa(unpack)(const ba_step *step, ba_rows cache,
                                                        int channels, index_range keys, bool by_key,
                                                        const unpacked *u, stream *ahead) {
-    const char *at[BLOCK_KEYS];
+    const char *at[BLOCK_KEYS + KEYS_AHEAD];
     list_rows(step, &cache, channels, keys, u->dense, at);
 #define UNPACK_CASE(name, id, ...)                           \
     case id:                                                 \

@@ -66,22 +66,13 @@ static void with_isa(pack_queries)(const ba_tile *tile, const ba_rows *q, void *
 }
 
 static void with_isa(merge_rows)(const ba_tile *tile, const ba_state *into, const ba_state *from) {
-    float own[VEC], other[VEC];
+    merge_factors factors;
     for (int row = 0; row < tile->rows; row++) {
-        if (row % VEC == 0) {
-            vec a, b;
-            merge_max_and_sum(tile, into, from, row, &a, &b);
-            vec_store(own, a);
-            vec_store(other, b);
-        }
+        merge_row_sums(tile, into, from, row, &factors);
         const int head = row / tile->head_rows;
-        const vec a = vec_splat(own[row % VEC]), b = vec_splat(other[row % VEC]);
-        for (int e = 0; e < tile->v_dim; e += VALUE_SLAB) {
-            const ptrdiff_t slab = acc_offset(tile, head, row - head * tile->head_rows, e);
-            for (ptrdiff_t at = slab; at < slab + VALUE_SLAB; at += VEC)
-                vec_store(into->acc + at, vec_fma(vec_load(into->acc + at), a,
-                                                  vec_mul(vec_load(from->acc + at), b)));
-        }
+        for (int e = 0; e < tile->v_dim; e += VALUE_SLAB)
+            merge_channels(into, from, &factors, row,
+                           acc_offset(tile, head, row - head * tile->head_rows, e), VALUE_SLAB);
     }
 }
 

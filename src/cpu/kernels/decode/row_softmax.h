@@ -88,4 +88,28 @@ static __attribute__((noinline)) void with_isa(softmax_rows)(const ba_tile *tile
     }
 }
 
+/* The factors of two states' accumulators in a merge, for VEC rows at a time. */
+typedef struct merge_factors {
+    float own[VEC], other[VEC];
+} merge_factors;
+
+/* Merges the channels [at, at + count) of a row's accumulator. */
+INLINE void merge_channels(const ba_state *into, const ba_state *from, const merge_factors *f,
+                           int row, ptrdiff_t at, ptrdiff_t count) {
+    const vec a = vec_splat(f->own[row % VEC]), b = vec_splat(f->other[row % VEC]);
+    for (const ptrdiff_t end = at + count; at < end; at += VEC)
+        vec_store(into->acc + at,
+                  vec_fma(vec_load(into->acc + at), a, vec_mul(vec_load(from->acc + at), b)));
+}
+
+/* Call it for each row in turn, before merge_channels. */
+INLINE void merge_row_sums(const ba_tile *tile, const ba_state *into, const ba_state *from, int row,
+                           merge_factors *f) {
+    if (row % VEC) return;
+    vec a, b;
+    merge_max_and_sum(tile, into, from, row, &a, &b);
+    vec_store(f->own, a);
+    vec_store(f->other, b);
+}
+
 #endif
