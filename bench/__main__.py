@@ -14,6 +14,7 @@ from . import (
     costs,
     masks,
     onnx_models,
+    operators,
     peers,
     plug_in,
     quantized,
@@ -33,6 +34,7 @@ COSTS = {
     "options": costs.options,
     "masks": masks.costs,
     "sparse": sparse.costs,
+    "operators": operators.speedups,
     "roofline": roofline.shares,
     "quantized": quantized.times,
     "perplexity": quantized.perplexities,
@@ -47,6 +49,7 @@ COSTS = {
 TITLES = {
     "onnx": "With the plug-in",
     "onnx-models": "Speedup with the plug-in",
+    "operators": "Speedup",
     "route": "Speedup in a route",
 }
 

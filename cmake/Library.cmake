@@ -28,7 +28,8 @@ endfunction()
 function(bandattn_kernels target isa)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "VEC" "SOURCES;FLAGS")
   if(NOT arg_SOURCES)
-    set(arg_SOURCES backward/backward_fma.c convert.c decode/decode_fma.c prefill/prefill_fma.c)
+    set(arg_SOURCES backward/backward_fma.c convert.c decode/decode_fma.c prefill/prefill_fma.c
+                    delta_rule/delta_rule_fma.c indexer/indexer_fma.c)
   endif()
   list(TRANSFORM arg_SOURCES PREPEND cpu/kernels/)
   bandattn_objects(${target} ${arg_SOURCES})
@@ -37,19 +38,20 @@ function(bandattn_kernels target isa)
 endfunction()
 
 bandattn_objects(bandattn_common
-  api/append.c api/attention.c api/backward.c api/context.c api/dequantize.c api/error.c
-  api/key_ranges.c api/merge.c api/rotary.c api/version.c
+  api/append.c api/attention.c api/backward.c api/context.c api/delta_rule.c api/dequantize.c
+  api/error.c api/indexer.c api/key_ranges.c api/merge.c api/plan.c api/rotary.c api/version.c
   api/checks/args.c api/checks/band.c api/checks/cache.c api/checks/form.c api/checks/format.c
   api/checks/gradients.c api/checks/key_blocks.c api/checks/number.c api/checks/tokens.c
-  api/checks/overlap.c api/checks/tensor.c
-  cpu/dispatch.c
+  api/checks/delta_args.c api/checks/overlap.c api/checks/tensor.c
+  cpu/dispatch.c cpu/job.c
   cpu/backward/backward.c cpu/backward/backward_task.c
   cpu/blocks/block_iterator.c cpu/blocks/mask_bits.c cpu/blocks/mask_summary.c
   cpu/blocks/selection.c cpu/blocks/tile_rows.c
   cpu/forward/forward.c cpu/forward/plan.c cpu/forward/task.c
+  cpu/delta_rule/delta_rule.c cpu/indexer/indexer.c cpu/indexer/indexer_task.c cpu/indexer/top_keys.c
   cpu/rowwise/append.c cpu/rowwise/dequantize.c cpu/rowwise/merge.c cpu/rowwise/parallel_rows.c
   cpu/rowwise/rotary.c
-  reference/gradients.c reference/reference.c reference/row.c
+  reference/delta_rule.c reference/gradients.c reference/indexer.c reference/reference.c reference/row.c
   runtime/openmp.c runtime/pool.c runtime/process.c runtime/spare_memory.c
   runtime/threads.c ${bandattn_os})
 target_link_libraries(bandattn_common PRIVATE ${bandattn_links})

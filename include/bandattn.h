@@ -101,9 +101,9 @@ enum {
  *     An element is its code times its scale. The scale is per tensor, per head (Hk, 1), per token
  *     (B, Sk, Hk, 1) or per channel (Hk, D), and for an unused slot it may be NaN. F32 is fastest.
  *   - U8 with one of ggml's block formats, on the CPU. A row is a block for each 32 channels, with
- *     no padding or alignment. A block is an F16 number d, in Q4_1 and Q5_1 an F16 number m, in
- * Q5_0 and Q5_1 32 little-endian bits, and then the codes. Of 16 bytes of codes, byte e has the
- * nibble of channel e low and that of e + 16 high. */
+ *     no padding or alignment. A block is an F16 number d, in Q4_1 and Q5_1 an F16 number m,
+ *     in Q5_0 and Q5_1 32 little-endian bits, and then the codes. Of 16 bytes of codes, byte e has
+ *     the nibble of channel e low and that of e + 16 high. */
 enum {
     BANDATTN_Q8_0 = 12, /* 34 bytes: channel e is d times the signed byte e */
     BANDATTN_Q4_0 = 13, /* 18 bytes: d * (nibble - 8) */
@@ -601,6 +601,113 @@ typedef struct bandattn_rotary_args {
 BANDATTN_API bandattn_status bandattn_rotary(const bandattn_context *context,
                                              const bandattn_rotary_args *args,
                                              bandattn_error *error);
+
+/* ---- The indexer of a sparse model ------------------------------------------------------- */
+
+/* Scores each key that the band and the mask let a query see, and chooses the best. On each KV
+ * head, over the H / Hk heads h that read it:
+ *
+ *     score(i, j) = sum weights(i, h) * max(0, q(i, h) . k(j));  then + mask
+ *
+ * Any scale belongs in the weights. Nothing is rounded below f32. Fields with the names of those of
+ * bandattn_args mean the same, in every form, and packed tensors have no batch axis. Give either
+ * output, or both. It runs only on the CPU, and has no backward pass. */
+typedef struct bandattn_indexer_args {
+    uint32_t struct_size;
+    int32_t ring;
+    bandattn_tensor q;       /* (B, Sq, H, D) float */
+    bandattn_tensor k;       /* (B, Sk, Hk, D) cache; most models have Hk = 1 */
+    bandattn_tensor weights; /* (B, Sq, H) float */
+    /* Out: (B, Hk, Sq, top) index, for bandattn_args with a block_size of {1, 1}. A list has the
+     * positions of its `top` best keys in rising order, and then -1. Of equal scores the earlier
+     * key wins. NaN is the highest score, and a key that scores -inf is never listed. */
+    bandattn_tensor key_blocks;
+    /* Out: (B, Hk, Sq, Sk) float, with -inf for a hidden key. The last axis is as for a mask. */
+    bandattn_tensor scores;
+    const bandattn_band *band;
+    bandattn_tensor mask; /* it broadcasts to the shape of the scores */
+    bandattn_tensor cu_seqlens_q, cu_seqlens_k, block_table;
+    bandattn_tensor k_scale;
+    int64_t k_format;
+    void *workspace;
+    uint64_t workspace_size;
+    int32_t (*should_stop)(void *user);
+    void *user;
+} bandattn_indexer_args;
+
+#define BANDATTN_INDEXER_ARGS_INIT BANDATTN_INIT(bandattn_indexer_args)
+
+/* The result is the same for any thread count, batch, page size or ring, and in prefill and decode.
+ */
+BANDATTN_API bandattn_status bandattn_indexer(const bandattn_context *context,
+                                              const bandattn_indexer_args *args,
+                                              bandattn_error *error);
+
+/* Checks the whole call. The size also serves one whose B, Sq (or T), Sk and top are no larger. */
+BANDATTN_API bandattn_status bandattn_indexer_workspace_size(const bandattn_context *context,
+                                                             const bandattn_indexer_args *args,
+                                                             uint64_t *size, bandattn_error *error);
+
+/* As bandattn_plan_attention and bandattn_reference. */
+BANDATTN_API bandattn_status bandattn_plan_indexer(const bandattn_context *context,
+                                                   const bandattn_indexer_args *args,
+                                                   bandattn_plan **plan, bandattn_error *error);
+BANDATTN_API bandattn_status bandattn_reference_indexer(const bandattn_indexer_args *args,
+                                                        bandattn_error *error);
+
+/* ---- The gated delta rule ---------------------------------------------------------------- */
+
+/* Linear attention, whose cache is a state S of (D, Dv) numbers on each head. Token by token:
+ *
+ *     S   = diag(exp(gate)) S
+ *     S  += k (beta * (v - S^T k))^T
+ *     out = scale * S^T q
+ *
+ * Value head h reads q and k on head h / (H / Hk). Nothing is rounded below f32. With cu_seqlens,
+ * the tensors of tokens have no batch axis, and tokens past the last sequence give 0. It runs only
+ * on the CPU, and has no backward pass. */
+typedef struct bandattn_delta_rule_args {
+    uint32_t struct_size;
+    int32_t normalize;    /* nonzero: q and k are first divided by sqrt(sum of squares + 1e-6) */
+    bandattn_tensor q, k; /* (B, S, Hk, D) float; D is 1 to 1024 */
+    bandattn_tensor v;    /* (B, S, H, Dv) float; Hk divides H, and Dv is 1 to 1024 */
+    /* (B, S, H) or (B, S, H, D) float: the logarithm of the decay. -inf forgets the state. */
+    bandattn_tensor gate;
+    bandattn_tensor beta;      /* (B, S, H) float */
+    bandattn_tensor out;       /* (B, S, H, Dv) float */
+    bandattn_tensor state;     /* optional: (B, H, D, Dv) F32, before the first token; default 0 */
+    bandattn_tensor state_out; /* optional: the same after the last; it may be `state` itself */
+    /* Optional, to take back speculated tokens: (n * B, H, D, Dv) F32. Entry (m - 1) * B + b gets
+     * the state before the last m tokens of sequence b, if that has more than m. */
+    bandattn_tensor earlier_states;
+    bandattn_tensor cu_seqlens; /* optional: (B + 1) index */
+    bandattn_real scale;        /* any number that is finite in f32; default 1 / sqrt(D) */
+    int64_t heads_by_remainder; /* nonzero: value head h reads head h mod Hk, as in ggml */
+    void *workspace;            /* these four as in bandattn_args */
+    uint64_t workspace_size;
+    int32_t (*should_stop)(void *user);
+    void *user;
+} bandattn_delta_rule_args;
+
+#define BANDATTN_DELTA_RULE_ARGS_INIT BANDATTN_INIT(bandattn_delta_rule_args)
+
+/* The result has the same bits for any thread count, batch or strides, and wherever a sequence is
+ * cut into calls. */
+BANDATTN_API bandattn_status bandattn_delta_rule(const bandattn_context *context,
+                                                 const bandattn_delta_rule_args *args,
+                                                 bandattn_error *error);
+
+/* Checks the whole call. The size serves any call with the same head sizes and thread count. */
+BANDATTN_API bandattn_status bandattn_delta_rule_workspace_size(
+    const bandattn_context *context, const bandattn_delta_rule_args *args, uint64_t *size,
+    bandattn_error *error);
+
+/* As bandattn_plan_attention and bandattn_reference. */
+BANDATTN_API bandattn_status bandattn_plan_delta_rule(const bandattn_context *context,
+                                                      const bandattn_delta_rule_args *args,
+                                                      bandattn_plan **plan, bandattn_error *error);
+BANDATTN_API bandattn_status bandattn_reference_delta_rule(const bandattn_delta_rule_args *args,
+                                                           bandattn_error *error);
 
 #ifdef __cplusplus
 }

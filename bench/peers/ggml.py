@@ -12,6 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import bandattn
+
+from ..timing import Run
 from ..workloads import Problem
 from . import Variant
 
@@ -41,6 +44,24 @@ def _tensor(context: pointer, x: Tensor) -> pointer:
     return tensor
 
 
+def _runner(context: pointer, node: pointer, threads: int) -> Run:
+    """It frees the context when it goes."""
+    graph, backend = _call("new_graph", context), _call("backend_cpu_init")
+    _call("build_forward_expand", graph, node)
+    _call("backend_cpu_set_n_threads", backend, c_int(threads))
+    run = partial(_library.ggml_backend_graph_compute, backend, graph)
+    weakref.finalize(run, _call, "backend_free", backend)
+    weakref.finalize(run, _call, "free", context)
+    return run
+
+
+def operator(name: str, inputs: list[Tensor], *options: Any) -> Run:
+    """One node, whose output is at most twice as large as its inputs."""
+    context = _call("init", _Arena(3 * sum(x.nbytes for x in inputs) + (1 << 20), None, False))
+    node = _call(name, context, *(_tensor(context, x) for x in inputs), *options)
+    return _runner(context, node, bandattn.info().num_threads)
+
+
 def _variant(p: Problem, flash: bool, pack_gqa: bool, threads: int) -> Variant:
     w, q = p.w, (p.pack_gqa_q if pack_gqa else p.q).float()
     scores = w.batch * w.heads * w.sq * w.sk
@@ -66,9 +87,6 @@ def _variant(p: Problem, flash: bool, pack_gqa: bool, threads: int) -> Variant:
         dots = _call("mul_mat", context, keys, queries)
         weights = _call("soft_max_ext", context, dots, mask, scale, c_float(0))
         out = _call("mul_mat", context, _tensor(context, p.v.mT), weights)
-    graph, backend = _call("new_graph", context), _call("backend_cpu_init")
-    _call("build_forward_expand", graph, out)
-    _call("backend_cpu_set_n_threads", backend, c_int(threads))
 
     def output(_: object) -> Tensor:
         batch, heads, tokens, _ = q.shape
@@ -79,10 +97,7 @@ def _variant(p: Problem, flash: bool, pack_gqa: bool, threads: int) -> Variant:
         return result.transpose(1, 2) if flash else result
 
     name = ("flash" if flash else "matmul") + ", packed GQA" * pack_gqa
-    variant = Variant(name, partial(_library.ggml_backend_graph_compute, backend, graph), output)
-    weakref.finalize(variant, _call, "backend_free", backend)
-    weakref.finalize(variant, _call, "free", context)
-    return variant
+    return Variant(name, _runner(context, out, threads), output)
 
 
 def variants(p: Problem, threads: int) -> Iterator[Variant]:

@@ -3,8 +3,8 @@
 include_directories(${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ..)
 string(REPLACE runtime/os_ system_ system ${bandattn_os})
 add_library(bandattn_ggml_common OBJECT
-            classify.c host.c node.c operator.c outcomes.c report.c team.c ${system}
-            ../tally/closing_line.c ../tally/tally.c)
+            classify.c delta_rule_node.c host.c indexer_node.c node.c operator.c outcomes.c
+            report.c team.c ${system} ../tally/closing_line.c ../tally/tally.c)
 
 # The plug-in runs on ggml's threads, and must not bring an OpenMP or GPU runtime into its host. So
 # it holds the library's objects with the one file that uses OpenMP compiled again without it.

@@ -1,20 +1,7 @@
 /* Decides whether a node is one that node.c can translate. */
 #include "node.h"
 
-static bool is_cache_type(const ba_ggml_host *host, const abi_tensor *t) {
-    if (t->type == ABI_F8_E4M3) return ba_ggml_has_type(host, t->type, "f8_e4m3", 1);
-    return ba_ggml_type_of(t).dtype && t->type != ABI_I32;
-}
-
 static bool divides(int64_t divisor, int64_t n) { return divisor == 1 || n % divisor == 0; }
-
-/* Not empty, with contiguous rows of whole blocks, and strides of whole elements. */
-static bool is_plain(const abi_tensor *t) {
-    const ba_ggml_type type = ba_ggml_type_of(t);
-    return t->data && t->ne[0] > 0 && t->ne[1] > 0 && t->ne[2] > 0 && t->ne[3] > 0 &&
-           t->nb[0] == type.block_bytes && (!type.format || t->ne[0] % ABI_BLOCK_CHANNELS == 0) &&
-           ((t->nb[1] | t->nb[2] | t->nb[3]) & (type.element_bytes - 1)) == 0;
-}
 
 static bool broadcasts_to(const abi_tensor *t, const abi_tensor *q) {
     return divides(t->ne[2], q->ne[2]) && divides(t->ne[3], q->ne[3]);
@@ -25,10 +12,8 @@ static bool has_unknown_argument(const ba_ggml_host *host, const abi_tensor *nod
     const int known = host->has_kv_rows ? ABI_KNOWN_SOURCES
                       : host->has_sinks ? ABI_KV_ROWS
                                         : ABI_SINKS;
-    for (int i = known; i < ABI_SOURCES; i++)
-        if (node->src[i]) return true;
-    for (size_t i = 0; i < sizeof p->unknown / sizeof *p->unknown; i++)
-        if (p->unknown[i]) return true;
+    if (has_more_arguments(node, known, offsetof(abi_op_params, unknown) / sizeof(int32_t)))
+        return true;
     if (p->n_kv_max && !host->has_n_kv_max) return true;
     /* Our accumulators are f32, as ggml's are for each of these. */
     return p->precision != ABI_PREC_UNDEFINED && p->precision != ABI_PREC_F32 &&

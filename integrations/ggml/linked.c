@@ -25,5 +25,6 @@ bool bandattn_ggml_flash_attn_ext(const struct ggml_compute_params *params,
                                   struct ggml_tensor *node) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, describe_host);
-    return ba_ggml_flash_attn(&host, (const abi_params *)params, (const abi_tensor *)node);
+    return ba_ggml_take_node(&ba_ggml_attention, &host, (const abi_params *)params,
+                             (const abi_tensor *)node);
 }

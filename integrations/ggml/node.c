@@ -58,12 +58,12 @@ static void write_lengths(const abi_tensor *rows, int32_t *kv_len) {
     }
 }
 
-size_t ba_ggml_tables_size(const abi_tensor *node) {
+static size_t tables_size(const abi_tensor *node) {
     const int64_t *ne = node->src[ABI_Q]->ne;
     return (size_t)ne[HEADS] * sizeof(float) + (size_t)ne[SEQUENCES] * sizeof(int32_t);
 }
 
-ba_ggml_parts ba_ggml_divide(const abi_tensor *node, void *tables, bool in_f32) {
+static ba_ggml_parts divide(const abi_tensor *node, void *tables, bool in_f32) {
     const int64_t *ne = node->src[ABI_Q]->ne;
     float *slopes = tables;
     int32_t *kv_len = (int32_t *)(slopes + ne[HEADS]);
@@ -72,28 +72,6 @@ ba_ggml_parts ba_ggml_divide(const abi_tensor *node, void *tables, bool in_f32) 
     const int64_t heads = run_length(node, HEADS), sequences = run_length(node, SEQUENCES);
     const int64_t count = ne[HEADS] / heads * (ne[SEQUENCES] / sequences);
     return (ba_ggml_parts){node, count, heads, sequences, slopes, kv_len, in_f32};
-}
-
-/* All of a tensor, with ggml's axes in the order given. */
-static bandattn_tensor view(const abi_tensor *t, int a0, int a1, int a2, int a3) {
-    const ba_ggml_type type = ba_ggml_type_of(t);
-    const int axes[] = {a0, a1, a2, a3};
-    bandattn_tensor result = {.data = t->data, .dtype = type.dtype, .rank = 4};
-    for (int i = 0; i < 4; i++) {
-        const bool in_bytes = type.format && axes[i] == 0;
-        result.shape[i] =
-            in_bytes ? t->ne[0] / ABI_BLOCK_CHANNELS * (int64_t)type.block_bytes : t->ne[axes[i]];
-        // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a node of an unknown type was left
-        result.stride[i] = in_bytes ? 1 : (int64_t)(t->nb[axes[i]] / type.element_bytes);
-    }
-    return result;
-}
-
-static void narrow(bandattn_tensor *t, int axis, int64_t begin, int64_t count) {
-    static const int64_t bytes[] = {[BANDATTN_F32] = 4, [BANDATTN_F16] = 2, [BANDATTN_BF16] = 2,
-                                    [BANDATTN_I32] = 4, [BANDATTN_U8] = 1,  [BANDATTN_F8_E4M3] = 1};
-    t->data = (char *)t->data + begin * t->stride[axis] * bytes[t->dtype];
-    t->shape[axis] = count;
 }
 
 /* Keeps what `count` of n heads or sequences read, from `begin` on, of an axis of K or V. */
@@ -106,11 +84,6 @@ static void narrow_by_quotient(bandattn_tensor *t, int axis, int64_t begin, int6
 /* The same for the mask. An axis of 1 stays so, which tells the library that it is shared. */
 static void narrow_by_remainder(bandattn_tensor *t, int axis, int64_t begin, int64_t count) {
     if (t->shape[axis] > 1) narrow(t, axis, begin % t->shape[axis], count);
-}
-
-static void expand(bandattn_tensor *t, int axis, int64_t count) {
-    if (t->shape[axis] == 1 && count > 1) t->stride[axis] = 0;
-    t->shape[axis] = count;
 }
 
 static bandattn_tensor cache_view(const ba_ggml_parts *parts, int source, int64_t b, int64_t h) {
@@ -144,8 +117,9 @@ static int32_t compute_type(const bandattn_args *args) {
                                                                             : BANDATTN_F16;
 }
 
-void ba_ggml_part_args(const ba_ggml_parts *parts, int64_t part, bandattn_args *args,
-                       bandattn_band *band) {
+/* The arguments may point at `band`. */
+static void describe_part(const ba_ggml_parts *parts, int64_t part, bandattn_args *args,
+                          bandattn_band *band) {
     const abi_tensor *node = parts->node, *sinks = node->src[ABI_SINKS];
     const abi_tensor *rows = node->src[ABI_KV_ROWS];
     const int64_t runs = node->src[ABI_Q]->ne[HEADS] / parts->heads;
@@ -163,11 +137,8 @@ void ba_ggml_part_args(const ba_ggml_parts *parts, int64_t part, bandattn_args *
     args->v = cache_view(parts, ABI_V, b, h);
     args->k_format = ba_ggml_type_of(node->src[ABI_K]).format;
     args->v_format = ba_ggml_type_of(node->src[ABI_V]).format;
-    static const float unscaled = 1;
-    if (args->k.dtype == BANDATTN_F8_E4M3)
-        args->k_scale = bandattn_tensor1(&unscaled, BANDATTN_F32, 1);
-    if (args->v.dtype == BANDATTN_F8_E4M3)
-        args->v_scale = bandattn_tensor1(&unscaled, BANDATTN_F32, 1);
+    args->k_scale = scale_of(&args->k);
+    args->v_scale = scale_of(&args->v);
     const int64_t kv_heads = larger(args->k.shape[2], args->v.shape[2]);
     expand(&args->k, 2, kv_heads);
     expand(&args->v, 2, kv_heads);
@@ -188,3 +159,18 @@ void ba_ggml_part_args(const ba_ggml_parts *parts, int64_t part, bandattn_args *
         args->band = band;
     }
 }
+
+static bandattn_status ask(const ba_ggml_parts *parts, int64_t part, ba_ggml_request *r) {
+    bandattn_args args;
+    bandattn_band band;
+    describe_part(parts, part, &args, &band);
+    if (r->kind == BA_GGML_SIZE)
+        return bandattn_workspace_size(r->context, &args, &r->size, r->error);
+    if (r->kind == BA_GGML_CHECK) return bandattn_check(r->context, &args, r->error);
+    args.workspace = r->workspace;
+    args.workspace_size = r->size;
+    return bandattn_plan_attention(r->context, &args, r->plan, r->error);
+}
+
+const ba_ggml_translation ba_ggml_attention = {"FLASH_ATTN_EXT", BA_ATTENTION, ba_ggml_classify,
+                                               tables_size,      divide,       ask};

@@ -46,6 +46,10 @@ static void read_compute(void) {
         compute = strcmp(value, "f32") == 0 ? IN_F32 : MISSPELT;
 }
 
+static size_t tables_size(const ba_ggml_team *team, const abi_tensor *node) {
+    return team->translation->tables_size ? team->translation->tables_size(node) : 0;
+}
+
 static bool divide(ba_ggml_team *team, const abi_tensor *node, int threads, bandattn_error *error) {
     static ba_once once = BA_ONCE_INIT;
     ba_call_once(&once, read_compute);
@@ -55,59 +59,54 @@ static bool divide(ba_ggml_team *team, const abi_tensor *node, int threads, band
         return false;
     }
     team->context = context_for(threads, error);
-    if (!team->context || !reserve(team, ba_ggml_tables_size(node), error)) return false;
-    team->parts = ba_ggml_divide(node, team->memory, compute == IN_F32);
+    if (!team->context || !reserve(team, tables_size(team, node), error)) return false;
+    team->parts = team->translation->divide(node, team->memory, compute == IN_F32);
     return true;
 }
 
 static bool check_parts(const ba_ggml_team *team, int64_t first, bandattn_error *error) {
-    for (int64_t part = first; part < team->parts.count; part++) {
-        bandattn_args args;
-        bandattn_band band;
-        ba_ggml_part_args(&team->parts, part, &args, &band);
-        if (bandattn_check(team->context, &args, error)) return false;
-    }
+    ba_ggml_request check = {.kind = BA_GGML_CHECK, .context = team->context, .error = error};
+    for (int64_t part = first; part < team->parts.count; part++)
+        if (team->translation->ask(&team->parts, part, &check)) return false;
     return true;
 }
 
 static bool plan_part(ba_ggml_team *team, int64_t part, bandattn_error *error) {
-    const size_t tables = ba_ggml_tables_size(team->parts.node);
-    bandattn_args args;
-    bandattn_band band;
-    ba_ggml_part_args(&team->parts, part, &args, &band);
-    args.workspace = team->memory + tables;
-    args.workspace_size = team->capacity - tables;
-    return bandattn_plan_attention(team->context, &args, &team->plan, error) == BANDATTN_OK;
+    const size_t tables = tables_size(team, team->parts.node);
+    ba_ggml_request plan = {.kind = BA_GGML_PLAN,
+                            .context = team->context,
+                            .error = error,
+                            .size = team->capacity - tables,
+                            .workspace = team->memory + tables,
+                            .plan = &team->plan};
+    return team->translation->ask(&team->parts, part, &plan) == BANDATTN_OK;
 }
 
 /* Plans the first part, once it is certain that every part will be taken. The parts have the same
  * shapes, so one workspace serves them all. */
 static bool plan_node(ba_ggml_team *team, const abi_tensor *node, int threads,
                       bandattn_error *error) {
-    bandattn_args args;
-    bandattn_band band;
-    uint64_t workspace;
     if (!divide(team, node, threads, error)) return false;
-    ba_ggml_part_args(&team->parts, 0, &args, &band);
-    if (bandattn_workspace_size(team->context, &args, &workspace, error)) return false;
-    const size_t size = ba_ggml_tables_size(node) + workspace;
+    ba_ggml_request query = {.kind = BA_GGML_SIZE, .context = team->context, .error = error};
+    if (team->translation->ask(&team->parts, 0, &query)) return false;
+    const size_t size = tables_size(team, node) + query.size;
     if (team->capacity < size &&
         !(reserve(team, size, error) && divide(team, node, threads, error)))
         return false;
     return check_parts(team, 1, error) && plan_part(team, 0, error);
 }
 
-static ba_ggml_team *lead(const abi_tensor *node, int threads) {
+static ba_ggml_team *lead(const ba_ggml_translation *translation, const abi_tensor *node,
+                          int threads) {
     ba_ggml_team *team = ba_ggml_claim_team();
     bandattn_error error;
-    bandattn_info info = BANDATTN_INFO_INIT;
+    team->translation = translation;
     team->start_time = ba_nanoseconds_now();
-    if (plan_node(team, node, threads, &error) &&
-        !bandattn_get_info(team->context, &info, &error)) {
-        ba_ggml_count(BA_GGML_TAKEN, info.isa_name);
+    if (plan_node(team, node, threads, &error)) {
+        ba_ggml_count_taken(translation->counted_as, team->context);
     } else {
         team->plan = NULL;
-        ba_ggml_count(BA_GGML_REFUSED, error.message);
+        ba_ggml_count_left(BA_GGML_REFUSED, error.message);
     }
     ba_ggml_open_team(team, node, threads);
     return team;
@@ -123,19 +122,21 @@ static void run_parts(ba_ggml_team *team, int thread) {
     }
 }
 
-bool ba_ggml_check_node(const abi_tensor *node) {
+bool ba_ggml_check_node(const ba_ggml_translation *translation, const abi_tensor *node) {
     ba_ggml_team *team = ba_ggml_claim_team();
+    team->translation = translation;
     bandattn_error error;
     const bool is_taken = divide(team, node, 1, &error) && check_parts(team, 0, &error);
     ba_ggml_release_team(team);
-    if (!is_taken) ba_ggml_count(BA_GGML_REFUSED, error.message);
+    if (!is_taken) ba_ggml_count_left(BA_GGML_REFUSED, error.message);
     return is_taken;
 }
 
-bool ba_ggml_run_node(const abi_tensor *node, int thread, int threads) {
+bool ba_ggml_run_node(const ba_ggml_translation *translation, const abi_tensor *node, int thread,
+                      int threads) {
     if (thread >= ABI_MAX_THREADS) return true; /* a plan needs no particular number of threads */
     if (threads > ABI_MAX_THREADS) threads = ABI_MAX_THREADS;
-    ba_ggml_team *team = thread == 0 ? lead(node, threads) : ba_ggml_join_team(node);
+    ba_ggml_team *team = thread == 0 ? lead(translation, node, threads) : ba_ggml_join_team(node);
     const bool is_taken = team->plan;
     if (is_taken) run_parts(team, thread);
     if (ba_ggml_leave_team(team)) {
@@ -145,17 +146,18 @@ bool ba_ggml_run_node(const abi_tensor *node, int thread, int threads) {
     return is_taken;
 }
 
-bool ba_ggml_flash_attn(const ba_ggml_host *host, const abi_params *params,
-                        const abi_tensor *node) {
+bool ba_ggml_take_node(const ba_ggml_translation *translation, const ba_ggml_host *host,
+                       const abi_params *params, const abi_tensor *node) {
     /* Older versions pass Q where the node is now. */
-    const char *mismatch = host->mismatch || node->op == host->attention_op
-                               ? host->mismatch
-                               : "its flash-attention operator takes other arguments";
+    const char *mismatch = host->mismatch;
+    if (!mismatch && translation == &ba_ggml_attention && node->op != host->attention_op)
+        mismatch = "its flash-attention operator takes other arguments";
     const ba_ggml_outcome outcome = mismatch ? BA_GGML_UNRECOGNISED
                                     : host->has_use_ref && params->use_ref
                                         ? BA_GGML_REFERENCE
-                                        : ba_ggml_classify(host, node);
-    if (outcome == BA_GGML_TAKEN) return ba_ggml_run_node(node, params->ith, params->nth);
-    if (params->ith == 0) ba_ggml_count(outcome, mismatch);
+                                        : translation->classify(host, node);
+    if (outcome == BA_GGML_TAKEN)
+        return ba_ggml_run_node(translation, node, params->ith, params->nth);
+    if (params->ith == 0) ba_ggml_count_left(outcome, mismatch);
     return false;
 }

@@ -4,12 +4,17 @@
 
 #include "report.h"
 
-void ba_ggml_count(ba_ggml_outcome outcome, const char *detail) {
-    const bool is_first = outcome == BA_GGML_TAKEN
-                              ? ba_count_taken(BA_HOST_GGML)
-                              : ba_count_left(BA_HOST_GGML, ba_ggml_reason(outcome),
-                                              outcome == BA_GGML_REFUSED ? detail : NULL);
-    if (is_first) ba_ggml_announce(outcome, detail);
+void ba_ggml_count_taken(ba_operator which, const bandattn_context *context) {
+    bandattn_info info = BANDATTN_INFO_INIT;
+    ba_current_tally()->ggml_operators[which]++;
+    if (ba_count_taken(BA_HOST_GGML) && !bandattn_get_info(context, &info, NULL))
+        ba_ggml_announce(BA_GGML_TAKEN, info.isa_name);
+}
+
+void ba_ggml_count_left(ba_ggml_outcome outcome, const char *detail) {
+    if (ba_count_left(BA_HOST_GGML, ba_ggml_reason(outcome),
+                      outcome == BA_GGML_REFUSED ? detail : NULL))
+        ba_ggml_announce(outcome, detail);
 }
 
 void ba_ggml_note(unsigned seen) {

@@ -2,6 +2,9 @@
 #ifndef BA_GGML_OUTCOMES_H
 #define BA_GGML_OUTCOMES_H
 
+#include "bandattn.h"
+#include "tally/tally.h"
+
 typedef enum ba_ggml_outcome {
     BA_GGML_TAKEN,
     BA_GGML_UNRECOGNISED,
@@ -23,8 +26,9 @@ enum {
 };
 
 /* The first call with each outcome is announced at once, since a server may not exit for weeks.
- * `detail` names the kernels of a call that is taken, or adds to the reason, or is NULL. */
-void ba_ggml_count(ba_ggml_outcome outcome, const char *detail);
+ * `detail` adds to the reason, or is NULL. */
+void ba_ggml_count_taken(ba_operator which, const bandattn_context *context);
+void ba_ggml_count_left(ba_ggml_outcome outcome, const char *detail);
 
 void ba_ggml_note(unsigned seen);
 

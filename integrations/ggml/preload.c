@@ -1,5 +1,5 @@
-/* The way into an unchanged shared build. libggml-cpu calls its flash-attention operator through
- * the PLT, so a preloaded definition of that name gets the calls. */
+/* The way into an unchanged shared build. libggml-cpu calls its operators through
+ * the PLT, so a preloaded definition of such a name gets the calls. */
 #include <dlfcn.h>
 #include <link.h>
 #include <pthread.h>
@@ -18,7 +18,7 @@
 /* Older versions of ggml pass six pointers, and a later one may pass more than today's two. All
  * six argument registers are handed on, so that stepping aside is safe in any of them. */
 typedef void operator_function(const abi_params *, abi_tensor *, void *, void *, void *, void *);
-BANDATTN_API operator_function ggml_compute_forward_flash_attn_ext, ggml_compute_forward_soft_max;
+BANDATTN_API operator_function ggml_compute_forward_soft_max;
 
 /* A process may hold several back ends, and those from dlopen are not in the global scope. So each
  * is found from the address that the call returns to. */
@@ -79,13 +79,18 @@ static const call_site *site_of(const void *address, operator_function *ours, co
     return found;
 }
 
-void ggml_compute_forward_flash_attn_ext(const abi_params *params, abi_tensor *node, void *third,
-                                         void *fourth, void *fifth, void *sixth) {
-    const call_site *site =
-        site_of(__builtin_return_address(0), ggml_compute_forward_flash_attn_ext, __func__);
-    if (!ba_ggml_flash_attn(&site->host, params, node))
-        site->original(params, node, third, fourth, fifth, sixth);
-}
+#define TAKE(function, translation)                                                       \
+    BANDATTN_API operator_function function;                                              \
+    void function(const abi_params *params, abi_tensor *node, void *third, void *fourth,  \
+                  void *fifth, void *sixth) {                                             \
+        const call_site *site = site_of(__builtin_return_address(0), function, __func__); \
+        if (!ba_ggml_take_node(&(translation), &site->host, params, node))                \
+            site->original(params, node, third, fourth, fifth, sixth);                    \
+    }
+
+TAKE(ggml_compute_forward_flash_attn_ext, ba_ggml_attention)
+TAKE(ggml_compute_forward_gated_delta_net, ba_ggml_delta_rule)
+TAKE(ggml_compute_forward_lightning_indexer, ba_ggml_indexer)
 
 /* Only to tell the user that flash attention is off. */
 void ggml_compute_forward_soft_max(const abi_params *params, abi_tensor *node, void *third,

@@ -5,11 +5,12 @@
 
 #include <stdatomic.h>
 
-#include "node.h"
+#include "translation.h"
 
 typedef struct ba_ggml_team {
     /* What thread 0 prepares for the others. */
     const bandattn_context *context;
+    const ba_ggml_translation *translation;
     ba_ggml_parts parts;
     bandattn_plan *plan; /* NULL if the library has refused the node */
     int64_t start_time;

@@ -14,6 +14,8 @@
 
 typedef enum ba_host { BA_HOST_GGML, BA_HOST_PYTORCH, BA_HOST_ONNX_RUNTIME, BA_HOSTS } ba_host;
 
+typedef enum ba_operator { BA_ATTENTION, BA_INDEXER, BA_DELTA_RULE, BA_OPERATORS } ba_operator;
+
 /* A text and how often it was given. A list keeps the first few that differ. */
 typedef struct ba_remark {
     _Atomic uint64_t hash, count;
@@ -31,7 +33,8 @@ typedef struct ba_host_tally {
 typedef struct ba_tally {
     ba_host_tally hosts[BA_HOSTS];
     ba_remark notes[BA_REMARKS];
-    atomic_uint ggml_seen, ggml_program; /* see ggml/outcomes.h */
+    _Atomic uint64_t ggml_operators[BA_OPERATORS]; /* the calls of each that were taken */
+    atomic_uint ggml_seen, ggml_program;           /* see ggml/outcomes.h */
 } ba_tally;
 
 ba_tally *ba_current_tally(void);

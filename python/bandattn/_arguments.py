@@ -80,7 +80,7 @@ def _compute_type(name: str, value: object) -> int:
 
 
 _CONVERSIONS: dict[str, Callable[[str, Any], object]] = {
-    **dict.fromkeys(("causal", "ring", "invariant", "interleaved"), _flag),
+    **dict.fromkeys(("causal", "ring", "invariant", "interleaved", "normalize"), _flag),
     **dict.fromkeys(("compute_k_scale", "compute_v_scale"), _flag),
     **dict.fromkeys(("k_format", "v_format", "format"), _format),
     **dict.fromkeys(("k_scale", "v_scale"), prepare_scale),
@@ -97,6 +97,7 @@ _CONVERSIONS: dict[str, Callable[[str, Any], object]] = {
     **dict.fromkeys(("cu_seqlens", "cu_seqlens_q", "cu_seqlens_k", "block_table"), prepare_array),
     **dict.fromkeys(("key_range", "key_blocks", "sinks", "alibi_slopes", "mask"), prepare_array),
     **dict.fromkeys(("d_out", "d_lse", "cache"), prepare_array),
+    **dict.fromkeys(("weights", "gate", "beta", "state", "state_out"), prepare_array),
 }
 
 

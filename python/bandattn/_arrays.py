@@ -97,6 +97,11 @@ def refuse_gradient(name: str, tensor: Any) -> None:
         )
 
 
+def refuse_gpu(what: str, first: Any) -> None:
+    if not getattr(first, "is_cpu", True):
+        raise ValueError(f"q is on {first.device}: {what} runs only on the CPU")
+
+
 def prepare_array(name: str, value: Any) -> object:
     """Checks an array, or makes one of a list, for the extension to read through DLPack. Raises
     for a tensor that requires a gradient."""

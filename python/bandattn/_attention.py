@@ -256,12 +256,12 @@ def weights(q: Array, k: AnyArray, *, scores: bool = False, **options: Unpack[Op
         options["seed"] = random_seed(q)
     dtype = "float64" if q.itemsize == 8 else "float32"
     arguments = convert({"q": q, "k": k, **options, "kind": int(scores)})
-    out: Array = empty(q, (*lse_shape(q), _key_count(k, arguments)), dtype)
+    out: Array = empty(q, (*lse_shape(q), key_count(k, arguments)), dtype)
     _core.weights({**arguments, "out": out})
     return out
 
 
-def _key_count(k: Any, arguments: dict[str, Any]) -> int:
+def key_count(k: Any, arguments: dict[str, Any]) -> int:
     """Sk, or where the keys are not dense, the most that a sequence has."""
     starts = arguments.get("cu_seqlens_k", arguments.get("cu_seqlens_q"))
     if "block_table" in arguments or arguments.get("ring"):

@@ -1,7 +1,7 @@
 """The extension's functions, with their outputs allocated. Nothing here knows of autograd."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -18,13 +18,21 @@ from ._arrays import (
 from ._formats import channels
 
 DIFFERENTIABLE = ("q", "k", "v", "sinks", "mask")
-_call_count = 0
+Operator = Literal["attention", "indexer", "delta_rule"]
+_call_counts: dict[Operator, int] = dict.fromkeys(get_args(Operator), 0)
 
 
-def call_count() -> int:
-    """How many forward calls of attention have run on the kernels in this process, from any front
+def call_count(operator: Operator = "attention") -> int:
+    """How many forward calls of an operator have run on the kernels in this process, from any front
     end, thread or compiled graph. Compare it before and after to see that a model reaches them."""
-    return _call_count + _core.route_counts()["native"]
+    if operator not in _call_counts:
+        raise ValueError(f"operator is {operator!r}: it must be one of {list(_call_counts)}")
+    routed = _core.route_counts()["native"] if operator == "attention" else 0
+    return _call_counts[operator] + routed
+
+
+def count_call(operator: Operator) -> None:
+    _call_counts[operator] += 1
 
 
 def with_device(name: str, arguments: dict[str, Any], first: Any) -> dict[str, Any]:
@@ -45,9 +53,8 @@ def attend(
     converted: dict[str, Any], function: Callable[[dict[str, Any]], None] = _core.attention
 ) -> None:
     """A forward call of the extension, counted."""
-    global _call_count
     function(converted)
-    _call_count += 1
+    count_call("attention")
 
 
 def with_precise_lse(arguments: dict[str, Any]) -> tuple[Any, Any]:

@@ -38,22 +38,25 @@ class BandOptions(TypedDict, total=False):
     key_range: Values | None
 
 
-class Options(BandOptions, total=False):
-    scale: float | None
-    sinks: Values | None
-    softcap: float | None
-    alibi_slopes: Values | None
+class IndexerOptions(BandOptions, total=False):
     mask: Values | None
-    key_blocks: Values | None
-    block_size: tuple[int, int] | None
     k_format: BlockFormat | None
-    v_format: BlockFormat | None
     k_scale: Scale | None
-    v_scale: Scale | None
     cu_seqlens_q: Values | None
     cu_seqlens_k: Values | None
     block_table: Values | None
     ring: bool
+
+
+class Options(IndexerOptions, total=False):
+    scale: float | None
+    sinks: Values | None
+    softcap: float | None
+    alibi_slopes: Values | None
+    key_blocks: Values | None
+    block_size: tuple[int, int] | None
+    v_format: BlockFormat | None
+    v_scale: Scale | None
     dropout: float
     seed: int | None
     compute: DType | None

@@ -167,6 +167,71 @@ ATTENTION_CALL(step, sdpa_fields, bandattn_attention(context, as_step(c), error)
 SIZE_QUERY(workspace_size, attention_fields)
 SIZE_QUERY(backward_workspace_size, backward_fields)
 
+/* ---- The indexer and the delta rule ---- */
+
+/* Its band lies where an attention_call's does, so that the two share their fields. */
+typedef struct indexer_call {
+    attention_call shared;
+    bandattn_indexer_args args;
+} indexer_call;
+
+#define INDEXER(name, kind) FIELD(indexer_call, args., name, kind)
+static const field indexer_fields[] = {
+    INDEXER(q, INPUT),
+    INDEXER(k, INPUT),
+    INDEXER(weights, INPUT),
+    INDEXER(mask, INPUT),
+    INDEXER(k_format, INT64),
+    INDEXER(k_scale, INPUT),
+    INDEXER(cu_seqlens_q, INPUT),
+    INDEXER(cu_seqlens_k, INPUT),
+    INDEXER(block_table, INPUT),
+    INDEXER(ring, INT32),
+    BAND_FIELDS,
+    /* Under their own names, they would be taken for options. */
+    {"key_blocks to write", OUTPUT, offsetof(indexer_call, args.key_blocks)},
+    {"scores to write", OUTPUT, offsetof(indexer_call, args.scores)},
+    {0}};
+
+#define INDEXER_CALL(name, expression)                                                      \
+    CALL(name, indexer_call, expression)                                                    \
+    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *dict) {                    \
+        double last_check = 0;                                                              \
+        indexer_call c = {.shared.band = BANDATTN_BAND_INIT,                                \
+                          .args = {sizeof c.args, .band = &c.shared.band,                   \
+                                   .should_stop = signal_has_raised, .user = &last_check}}; \
+        return run(dict, indexer_fields, &c, call_##name);                                  \
+    }
+
+INDEXER_CALL(indexer, bandattn_indexer(context, &c->args, error))
+INDEXER_CALL(reference_indexer, bandattn_reference_indexer(&c->args, error))
+
+#define DELTA(name, kind) FIELD(bandattn_delta_rule_args, , name, kind)
+static const field delta_rule_fields[] = {DELTA(q, INPUT),          DELTA(k, INPUT),
+                                          DELTA(v, INPUT),          DELTA(gate, INPUT),
+                                          DELTA(beta, INPUT),       DELTA(out, OUTPUT),
+                                          DELTA(state, INPUT),      DELTA(state_out, OUTPUT),
+                                          DELTA(cu_seqlens, INPUT), DELTA(scale, OPTIONAL_REAL),
+                                          DELTA(normalize, INT32),  {0}};
+
+#define DELTA_RULE_CALL(name, expression)                                               \
+    CALL(name, bandattn_delta_rule_args, expression)                                    \
+    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *dict) {                \
+        double last_check = 0;                                                          \
+        bandattn_delta_rule_args args = {sizeof args, .should_stop = signal_has_raised, \
+                                         .user = &last_check};                          \
+        return run(dict, delta_rule_fields, &args, call_##name);                        \
+    }
+
+/* An interruption would leave a state that is updated in place half written. */
+static const bandattn_delta_rule_args *whole_if_in_place(bandattn_delta_rule_args *args) {
+    if (args->state.data == args->state_out.data) args->should_stop = NULL;
+    return args;
+}
+
+DELTA_RULE_CALL(delta_rule, bandattn_delta_rule(context, whole_if_in_place(c), error))
+DELTA_RULE_CALL(reference_delta_rule, bandattn_reference_delta_rule(whole_if_in_place(c), error))
+
 /* ---- Append, dequantize, rotary and merge ---- */
 
 CALL(append, bandattn_append_args, bandattn_append(context, c, error))
@@ -306,6 +371,10 @@ PyMODINIT_FUNC PyInit__core(void) {
         {"append", append, METH_O, NULL},
         {"dequantize", dequantize, METH_O, NULL},
         {"rotary", rotary, METH_O, NULL},
+        {"indexer", indexer, METH_O, NULL},
+        {"reference_indexer", reference_indexer, METH_O, NULL},
+        {"delta_rule", delta_rule, METH_O, NULL},
+        {"reference_delta_rule", reference_delta_rule, METH_O, NULL},
         {"merge", merge, METH_VARARGS, NULL},
         {"reference", reference, METH_O, NULL},
         {"weights", weights, METH_O, NULL},

@@ -33,7 +33,8 @@ bandattn_status bandattn_backward(const bandattn_context *context, const bandatt
     BA_TRY(ba_check_contents(&call, error));
     BA_TRY(ba_check_gradients(&call, gradients, &g, error));
     const size_t needed = workspace_size(&c, &call.problem);
-    BA_TRY(ba_check_workspace(&call.args, needed, "bandattn_backward_workspace_size", error));
+    BA_TRY(ba_check_workspace(call.args.workspace, call.args.workspace_size, needed,
+                              "bandattn_backward_workspace_size", error));
     if (c.device.kind)
         return ba_gpu_backward(&c.device, &call.problem, &g, call.args.workspace, error);
 

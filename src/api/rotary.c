@@ -47,8 +47,7 @@ bandattn_status bandattn_rotary(const bandattn_context *context, const bandattn_
     BA_TRY(check_angles(&a, &p, error));
     p.interleaved = a.interleaved;
 
-    const bool in_place = p.x.data == p.out.data && p.x.dtype == p.out.dtype &&
-                          memcmp(p.x.stride, p.out.stride, sizeof p.x.stride) == 0;
+    const bool in_place = ba_same_view(&p.x, &p.out);
     const ba_named tensors[] = {{"out", &a.out},
                                 {"cos", &a.cos},
                                 {"sin", &a.sin},

@@ -24,7 +24,9 @@ uint32_t bandattn_struct_size(const char *name) {
                    STRUCT(bandattn_merge_args),
                    STRUCT(bandattn_append_args),
                    STRUCT(bandattn_dequantize_args),
-                   STRUCT(bandattn_rotary_args)};
+                   STRUCT(bandattn_rotary_args),
+                   STRUCT(bandattn_indexer_args),
+                   STRUCT(bandattn_delta_rule_args)};
     for (size_t n = 0; name && n < sizeof structs / sizeof *structs; n++)
         if (strcmp(name, structs[n].name) == 0) return structs[n].size;
     return 0;

@@ -19,14 +19,25 @@ static inline bandattn_status ba_report_workspace_size(size_t needed, uint64_t *
 }
 
 /* `query` names the function that reports the size. */
-static inline bandattn_status ba_check_workspace(const bandattn_args *args, size_t needed,
-                                                 const char *query, bandattn_error *error) {
+static inline bandattn_status ba_check_workspace(const void *workspace, uint64_t size,
+                                                 size_t needed, const char *query,
+                                                 bandattn_error *error) {
     BA_TRY(ba_check_workspace_size(needed, error));
-    if (args->workspace && args->workspace_size < needed)
+    if (workspace && size < needed)
         return BA_BAD_VALUE("workspace_size is %" PRIu64
                             ": this call needs %zu bytes in this context, as %s reports",
-                            args->workspace_size, needed, query);
+                            size, needed, query);
     return BANDATTN_OK;
+}
+
+/* The caller's workspace, for the check of overlaps. */
+static inline bandattn_status ba_workspace_as_tensor(const void *workspace, uint64_t size,
+                                                     bandattn_tensor *tensor,
+                                                     bandattn_error *error) {
+    *tensor = bandattn_tensor1(workspace, BANDATTN_BOOL, (int64_t)(size < 1ULL << 60 ? size : 0));
+    if (workspace || !size) return BANDATTN_OK;
+    return BA_BAD_VALUE("workspace is NULL but workspace_size is %" PRIu64 ": give both or neither",
+                        size);
 }
 
 static inline bandattn_status ba_no_workspace(size_t needed, bandattn_error *error) {
@@ -35,7 +46,8 @@ static inline bandattn_status ba_no_workspace(size_t needed, bandattn_error *err
 
 /* Adds the message to the status of a reference function. */
 static inline bandattn_status ba_reference_status(bandattn_status status, bandattn_error *error) {
-    if (status == BANDATTN_NO_MEMORY) return BA_FAIL(status, "no memory for a row of scores");
+    if (status == BANDATTN_NO_MEMORY)
+        return BA_FAIL(status, "no memory for the reference's own arrays");
     return status == BANDATTN_INTERRUPTED ? BA_INTERRUPTED() : status;
 }
 

@@ -101,4 +101,9 @@ BA_INLINE int64_t ba_load_index(const void *p, int32_t dtype) {
     }
 }
 
+BA_INLINE void ba_store_index(void *p, int32_t dtype, int64_t index) {
+    if (dtype == BANDATTN_I32) *(int32_t *)p = (int32_t)index;
+    if (dtype == BANDATTN_I64) *(int64_t *)p = index;
+}
+
 #endif

@@ -19,6 +19,13 @@ BA_INLINE ba_view ba_view_of(const bandattn_tensor *t, int rank) {
     return view;
 }
 
+BA_INLINE bool ba_same_view(const ba_view *a, const ba_view *b) {
+    bool same = a->data == b->data && a->dtype == b->dtype;
+    for (int axis = 0; axis < 4; axis++)
+        same = same && a->stride[axis] == b->stride[axis];
+    return same;
+}
+
 BA_INLINE char *ba_at(const ba_view *t, int64_t i0, int64_t i1, int64_t i2, int64_t i3) {
     return t->data +
            (i0 * t->stride[0] + i1 * t->stride[1] + i2 * t->stride[2] + i3 * t->stride[3]);

@@ -38,6 +38,8 @@ ba_kernels ba_choose_kernels(ba_features allowed, int32_t compute) {
         if (own->decode) chosen.decode = own->decode;
         if (own->backward) chosen.backward = own->backward;
         if (own->convert) chosen.convert = own->convert;
+        if (own->indexer) chosen.indexer = own->indexer;
+        if (own->delta_rule) chosen.delta_rule = own->delta_rule;
         if (own->prefill || own->decode) chosen.same_bits = own->same_bits;
     }
     return chosen;

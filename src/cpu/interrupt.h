@@ -4,23 +4,23 @@
 
 #include <stdatomic.h>
 
-#include "core/problem.h"
 #include "cpu/kernels/kernel.h"
 #include "runtime/float_mode.h"
 
 typedef struct ba_interrupt {
-    _Atomic bool *stopped; /* one for the call */
-    bool asks;
+    _Atomic bool *stopped;              /* one for the call */
+    int32_t (*should_stop)(void *user); /* NULL for the other workers */
+    void *user;
     ba_float_mode host_mode;
 } ba_interrupt;
 
 /* For use between the steps of a kernel, which `enter` sets up if it is not NULL. The host's code
  * runs in the host's floating-point mode, and may itself use AMX. */
-static inline bool ba_is_interrupted(const ba_interrupt *interrupt, const ba_problem *p,
+static inline bool ba_is_interrupted(const ba_interrupt *interrupt,
                                      void (*enter)(ba_host_state *)) {
-    if (p->should_stop && interrupt->asks && !*interrupt->stopped) {
+    if (interrupt->should_stop && !*interrupt->stopped) {
         const ba_float_mode mode = ba_swap_float_mode(interrupt->host_mode);
-        if (p->should_stop(p->user)) *interrupt->stopped = true;
+        if (interrupt->should_stop(interrupt->user)) *interrupt->stopped = true;
         ba_swap_float_mode(mode);
         if (enter) enter(&(ba_host_state){{0}});
     }

@@ -7,6 +7,8 @@
 #define BA_CPU_KERNEL_TABLE_H
 
 #include "cpu/kernels/backward_kernel.h"
+#include "cpu/kernels/delta_rule/delta_kernel.h"
+#include "cpu/kernels/indexer/indexer_kernel.h"
 #include "runtime/cpu.h"
 
 typedef struct ba_kernels {
@@ -18,6 +20,8 @@ typedef struct ba_kernels {
      * first.
      */
     const ba_kernel *int16_prefill, *integer_decode;
+    const ba_indexer_kernel *indexer;
+    const ba_delta_kernel *delta_rule;
 } ba_kernels;
 
 enum { BA_IN_F16 = 1 << BANDATTN_F16, BA_IN_BF16 = 1 << BANDATTN_BF16 };
@@ -43,7 +47,8 @@ static inline bool ba_serves(const ba_kernel_row *row, int32_t compute) {
 
 #define BA_ALL_KERNELS(isa)                                                                \
     BA_KERNELS(&ba_prefill_##isa, &ba_decode_##isa, &ba_backward_##isa, &ba_convert_##isa, \
-               .same_bits = true)
+               .same_bits = true, .indexer = &ba_indexer_##isa,                            \
+               .delta_rule = &ba_delta_rule_##isa)
 
 #define BA_INTEGER_KERNELS(isa) \
     BA_KERNELS(.int16_prefill = &ba_prefill_##isa, .integer_decode = &ba_decode_##isa)

@@ -34,8 +34,8 @@ function(add_vec_test name needs cpu)
 endfunction()
 
 set(kernel_tests
-  bits cases cost dropout every_key extremes forms gradient_bits gradient_cases gradients
-  interrupt isolation key_blocks masks quantize quantized_cache random rowwise)
+  bits cases cost delta_rule dropout every_key extremes forms gradient_bits gradient_cases gradients
+  indexer interrupt isolation key_blocks masks quantize quantized_cache random rowwise)
 if(bandattn_x86)
   list(APPEND kernel_tests int16)
 endif()

@@ -24,10 +24,9 @@ static struct ggml_tensor *new_source(struct ggml_context *context, const source
     return t;
 }
 
-struct ggml_tensor *new_node(struct ggml_context *context, const call *c) {
-    struct ggml_tensor *t[SOURCES], *node;
-    for (int i = 0; i < SOURCES; i++)
-        t[i] = new_source(context, &c->sources[i]);
+static struct ggml_tensor *new_attention(struct ggml_context *context, const call *c,
+                                         struct ggml_tensor **t) {
+    struct ggml_tensor *node;
     const float scale = (float)c->scale, max_bias = (float)c->max_bias, cap = (float)c->softcap;
     if (t[KV_ROWS]) {
         node = ggml_flash_attn_ext_rows(context, t[Q], t[K], t[V], t[MASK], t[KV_ROWS], scale,
@@ -42,6 +41,19 @@ struct ggml_tensor *new_node(struct ggml_context *context, const call *c) {
     ggml_flash_attn_ext_add_sinks(node, t[SINKS]);
     ggml_flash_attn_ext_set_n_kv_max(node, (int32_t)c->n_kv_max);
     ggml_prec_set_acc(node, (enum ggml_prec)c->precision);
+    return node;
+}
+
+struct ggml_tensor *new_node(struct ggml_context *context, const call *c) {
+    struct ggml_tensor *t[SOURCES], *node;
+    for (int i = 0; i < SOURCES; i++)
+        t[i] = new_source(context, &c->sources[i]);
+    if (c->operation == INDEXER)
+        node = ggml_lightning_indexer(context, t[0], t[1], t[2], t[3]);
+    else if (c->operation == DELTA_RULE)
+        node = ggml_gated_delta_net(context, t[0], t[1], t[2], t[3], t[4], t[5], c->states);
+    else
+        node = new_attention(context, c, t);
     if (c->stray_source) node->src[c->stray_source] = t[Q];
     if (c->stray_param) node->op_params[c->stray_param] = 1;
     node->data = outputs + c->output_offset;

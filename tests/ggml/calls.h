@@ -13,8 +13,12 @@ typedef struct source {
     int64_t offset, type, ne[4], nb[4];
 } source;
 
+enum { ATTENTION, INDEXER, DELTA_RULE };
+
+/* The other operators' sources are in the order of their constructors. */
 typedef struct call {
-    int64_t threads, precision, n_kv_max, use_ref, stray_source, stray_param, output_offset;
+    int64_t output_offset, operation, threads, use_ref, stray_source, stray_param;
+    int64_t states, precision, n_kv_max;
     double scale, max_bias, softcap;
     source sources[SOURCES];
 } call;

@@ -66,6 +66,16 @@ class Call:
     stray_param: int = 0
 
     @property
+    def sources(self) -> tuple[np.ndarray | None, ...]:
+        return self.q, self.k, self.v, self.mask, self.sinks, self.kv_rows
+
+    @property
+    def fields(self) -> tuple[float, ...]:
+        """As in calls.h, from the operation on."""
+        shared = self.threads, self.use_ref, self.stray_source, self.stray_param
+        return 0, *shared, 0, self.precision, self.n_kv_max, self.scale, self.max_bias, self.softcap
+
+    @property
     def output_shape(self) -> tuple[int, ...]:
         batch, heads, queries, _ = self.q.shape
         return batch, queries, heads, self.v.shape[3] * _block_size(self.v.dtype)
@@ -221,15 +231,13 @@ def poisoned(call: Call) -> Call:
 
 def write(calls: list[Call], path: Path) -> None:
     """The structs of driver.c, and then the buffers. Views keep their strides, and share memory."""
-    header_size = 16 + len(calls) * (10 + 6 * 10) * 8
+    header_size = 16 + len(calls) * (12 + 6 * 10) * 8
     headers, data, output_size = [], bytearray(-header_size % 64), 0
     for call in calls:
-        numbers = call.threads, call.precision, call.n_kv_max, call.use_ref
-        numbers += call.stray_source, call.stray_param, output_size
-        headers.append(struct.pack("7q3d", *numbers, call.scale, call.max_bias, call.softcap))
+        headers.append(struct.pack("9q3d", output_size, *call.fields))
         output_size += 4 * int(np.prod(call.output_shape))
         offsets: dict[int, int] = {}
-        for x in call.q, call.k, call.v, call.mask, call.sinks, call.kv_rows:
+        for x in call.sources:
             if x is None:
                 headers.append(bytes(80))
                 continue

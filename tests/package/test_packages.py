@@ -73,6 +73,8 @@ def test_the_ggml_plug_in_brings_nothing_into_its_host(prefix):
     assert exported == [
         "bandattn_read_tally",
         "ggml_compute_forward_flash_attn_ext",
+        "ggml_compute_forward_gated_delta_net",
+        "ggml_compute_forward_lightning_indexer",
         "ggml_compute_forward_soft_max",
     ]
     needed = re.findall(r"NEEDED.*\[lib(\w+)", run("readelf", "-d", plug_in))

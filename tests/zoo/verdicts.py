@@ -169,6 +169,14 @@ def _compare(default, config, inputs, scenarios):
     return worst, detail
 
 
+def _has_a_delta_rule(model):
+    """By the kinds of layer that the config has, and not as the front end tells."""
+    names = vars(sys.modules[type(model).__module__])
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    defines_one = any(name.endswith(("delta_rule", "delta_attention")) for name in names)
+    return defines_one and "linear_attention" in kinds
+
+
 def _examine(name, seed, scenarios):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -176,7 +184,7 @@ def _examine(name, seed, scenarios):
             default, config, inputs = _default_model(name, seed)
         except Exception as error:
             return NOT_BUILT, str(error) if type(error) is LookupError else _in_a_line(error)
-        before = bandattn.call_count()
+        before, rules_before = bandattn.call_count(), bandattn.call_count("delta_rule")
         try:
             verdict, detail = _compare(default, config, inputs, scenarios)
         except Exception as error:
@@ -184,6 +192,10 @@ def _examine(name, seed, scenarios):
     warned = any(issubclass(warning.category, NotUsedWarning) for warning in caught)
     if verdict in (*FAULTS, NOT_BUILT):
         return verdict, detail
+    if _has_a_delta_rule(default):
+        if bandattn.call_count("delta_rule") == rules_before:
+            return SILENT, "its delta rule never ran on bandattn"
+        detail += "; with the delta rule"
     if bandattn.call_count() == before:
         differs = "eager differs in " * (verdict == EAGER_DIFFERS)
         return (NEVER_CALLS, f"and warns: {differs}{detail}") if warned else (SILENT, "")

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../node.h"
 #include "../operator.h"
 #include "../system.h"
 
@@ -24,7 +23,15 @@ static abi_tensor custom;  /* a node that calls run_swap */
 static size_t data_offset; /* of that function's last argument in the node's op_params */
 static int32_t softmax_op;
 
+/* A host may lack any but the first, whose number is then 0. */
+static struct {
+    const ba_ggml_translation *translation;
+    int32_t number;
+} operators[] = {{&ba_ggml_attention, 0}, {&ba_ggml_indexer, 0}, {&ba_ggml_delta_rule, 0}};
+enum { OPERATORS = sizeof operators / sizeof *operators };
+
 typedef struct swap {
+    const ba_ggml_translation *translation;
     abi_tensor *node, original;
     bool failed;
 } swap;
@@ -37,7 +44,25 @@ struct ba_ggml_swaps {
 static void run_swap(abi_tensor *node, int thread, int threads, void *data) {
     swap *s = data;
     (void)node;
-    if (!ba_ggml_run_node(&s->original, thread, threads) && thread == 0) s->failed = true;
+    if (!ba_ggml_run_node(s->translation, &s->original, thread, threads) && thread == 0)
+        s->failed = true;
+}
+
+static bool is_op(const abi_tensor *t, const char *name) {
+    return strcmp(host->op_desc(t), name) == 0;
+}
+
+/* ggml does not check a number before it looks up its name. Ours all lie before the custom one. */
+static void find_operators(void) {
+    for (abi_tensor t = {.op = host->attention_op}; t.op < custom.op; t.op++)
+        for (int n = 0; n < OPERATORS; n++)
+            if (is_op(&t, operators[n].translation->name)) operators[n].number = t.op;
+}
+
+static const ba_ggml_translation *translation_of(const abi_tensor *node) {
+    for (int n = 0; node->op && n < OPERATORS; n++)
+        if (node->op == operators[n].number) return operators[n].translation;
+    return NULL;
 }
 
 const char *ba_ggml_prepare_graphs(const ba_ggml_host *its_host, void *library) {
@@ -52,14 +77,11 @@ const char *ba_ggml_prepare_graphs(const ba_ggml_host *its_host, void *library) 
         *ggml.custom_4d(context, ABI_F32, 1, 1, 1, 1, NULL, 0, run_swap, ABI_ALL_THREADS, marker);
     softmax_op = ggml.soft_max(context, host->new_tensor_4d(context, ABI_F32, 1, 1, 1, 1))->op;
     host->free(context);
+    find_operators();
     for (data_offset = 0; data_offset < sizeof custom.op_params; data_offset += sizeof marker)
         if (memcmp((char *)&custom.op_params + data_offset, &marker, sizeof marker) == 0)
             return NULL;
     return "its custom nodes have another layout";
-}
-
-static bool is_op(const abi_tensor *t, const char *name) {
-    return strcmp(host->op_desc(t), name) == 0;
 }
 
 /* Whether a tensor has its contents before the graph runs. */
@@ -70,13 +92,14 @@ static bool is_input(const abi_tensor *t) {
 }
 
 /* A custom node cannot fall back on ggml's operator, so all is decided before the graph runs. */
-static bool takes(const abi_tensor *node, bool use_ref) {
-    ba_ggml_outcome outcome = use_ref ? BA_GGML_REFERENCE : ba_ggml_classify(host, node);
-    const abi_tensor *rows = node->src[ABI_KV_ROWS], *mask = node->src[ABI_MASK];
+static bool takes(const ba_ggml_translation *translation, const abi_tensor *node, bool use_ref) {
+    ba_ggml_outcome outcome = use_ref ? BA_GGML_REFERENCE : translation->classify(host, node);
+    const abi_tensor *rows = translation == &ba_ggml_attention ? node->src[ABI_KV_ROWS] : NULL;
+    const abi_tensor *mask = node->src[ABI_MASK];
     if (outcome == BA_GGML_TAKEN && rows && !(is_input(rows) && (!mask || is_input(mask))))
         outcome = BA_GGML_COMPUTED_ROWS;
-    if (outcome == BA_GGML_TAKEN) return ba_ggml_check_node(node);
-    ba_ggml_count(outcome, NULL);
+    if (outcome == BA_GGML_TAKEN) return ba_ggml_check_node(translation, node);
+    ba_ggml_count_left(outcome, NULL);
     return false;
 }
 
@@ -85,7 +108,7 @@ static int count_attention(void *graph) {
     bool has_plain_attention = false;
     for (int n = ggml.graph_n_nodes(graph) - 1; n >= 0; n--) {
         const abi_tensor *node = ggml.graph_node(graph, n);
-        count += node->op == host->attention_op;
+        count += translation_of(node) != NULL;
         has_plain_attention |= node->op == softmax_op && node->src[1];
     }
     if (has_plain_attention) ba_ggml_note(BA_GGML_PLAIN_ATTENTION);
@@ -98,11 +121,12 @@ ba_ggml_swaps *ba_ggml_swap_nodes(void *graph, bool use_ref) {
     ba_ggml_swaps *swaps = calloc(1, sizeof *swaps + (size_t)most * sizeof *swaps->each);
     for (int n = 0, nodes = ggml.graph_n_nodes(graph); n < nodes; n++) {
         abi_tensor *node = ggml.graph_node(graph, n);
-        if (node->op != host->attention_op) continue;
-        if (!swaps) ba_ggml_count(BA_GGML_REFUSED, "there is no memory left");
-        if (!swaps || !takes(node, use_ref)) continue;
+        const ba_ggml_translation *translation = translation_of(node);
+        if (!translation) continue;
+        if (!swaps) ba_ggml_count_left(BA_GGML_REFUSED, "there is no memory left");
+        if (!swaps || !takes(translation, node, use_ref)) continue;
         swap *s = &swaps->each[swaps->count++];
-        *s = (swap){node, *node, false};
+        *s = (swap){translation, node, *node, false};
         node->op = custom.op;
         node->op_params = custom.op_params;
         memcpy((char *)&node->op_params + data_offset, &s, sizeof(void *));

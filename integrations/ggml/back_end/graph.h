@@ -1,4 +1,4 @@
-/* For the length of a graph's computation, each attention node that we take becomes one of ggml's
+/* For the length of a graph's computation, each node that we take becomes one of ggml's
  * custom nodes, whose function runs on ggml's threads. */
 #ifndef BA_GGML_GRAPH_H
 #define BA_GGML_GRAPH_H

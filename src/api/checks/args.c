@@ -9,10 +9,25 @@
 #include "api/checks/key_blocks.h"
 #include "api/checks/number.h"
 #include "api/growable.h"
+#include "api/workspace.h"
 #include "runtime/float_mode.h"
 
-static int float_types(const ba_call *call) {
-    return call->purpose <= BA_FOR_GPU ? BA_FLOATS : BA_FLOATS | BA_F64;
+int ba_float_types(const ba_call *call) {
+    const bool on_kernels = call->purpose <= BA_FOR_GPU || call->purpose == BA_FOR_INDEXER;
+    return on_kernels ? BA_FLOATS : BA_FLOATS | BA_F64;
+}
+
+static bool writes_matrix(const ba_call *call) { return call->purpose >= BA_FOR_WEIGHTS; }
+static bool is_indexer(const ba_call *call) { return call->purpose >= BA_FOR_INDEXER; }
+
+static const char *out_name(const ba_call *call) {
+    return is_indexer(call) ? "scores" : writes_matrix(call) ? "weights" : "out";
+}
+
+/* The axes of a mask or a matrix. The indexer's have a row for each KV head. */
+static const char *matrix_axes(const ba_call *call, bool packed) {
+    if (is_indexer(call)) return packed ? "(Hk, T, Sk) with cu_seqlens_q" : "(B, Hk, Sq, Sk)";
+    return packed ? "(H, T, Sk) with cu_seqlens_q" : "(B, H, Sq, Sk)";
 }
 
 static bool packed_queries(const bandattn_args *a) { return ba_given(&a->cu_seqlens_q); }
@@ -29,17 +44,17 @@ static ba_role query_role(const ba_call *call, ba_role dense, const char *packed
 
 static ba_role q_role(const ba_call *call) {
     return query_role(
-        call, BA_ROLE("q", "(B, Sq, H, D)", float_types(call), BA_ANY, BA_ANY, BA_ANY, BA_ANY),
+        call, BA_ROLE("q", "(B, Sq, H, D)", ba_float_types(call), BA_ANY, BA_ANY, BA_ANY, BA_ANY),
         "(T, H, D) with cu_seqlens_q");
 }
 
 static ba_role k_role(const ba_call *call) {
     const ba_problem *p = &call->problem;
     if (ba_given(&call->args.block_table))
-        return BA_ROLE("k", "(pages, page size, Hk, D)", float_types(call), BA_ANY, BA_ANY, BA_ANY,
-                       p->dim);
+        return BA_ROLE("k", "(pages, page size, Hk, D)", ba_float_types(call), BA_ANY, BA_ANY,
+                       BA_ANY, p->dim);
     const ba_role dense =
-        BA_ROLE("k", "(B, Sk, Hk, D)", float_types(call), p->batch, BA_ANY, BA_ANY, p->dim);
+        BA_ROLE("k", "(B, Sk, Hk, D)", ba_float_types(call), p->batch, BA_ANY, BA_ANY, p->dim);
     return packed_keys(&call->args) ? ba_packed_role(dense, "(Tk, Hk, D)") : dense;
 }
 
@@ -76,12 +91,12 @@ static int64_t key_axis(const ba_call *call) {
 static ba_role out_role(const ba_call *call) {
     const ba_problem *p = &call->problem;
     const int64_t tokens = p->queries.size;
-    const int types = float_types(call);
-    if (call->purpose == BA_FOR_WEIGHTS)
-        return query_role(
-            call,
-            BA_ROLE("weights", "(B, H, Sq, Sk)", types, p->batch, p->heads, tokens, key_axis(call)),
-            "(H, T, Sk)");
+    const int types = ba_float_types(call);
+    if (writes_matrix(call))
+        return query_role(call,
+                          BA_ROLE(out_name(call), matrix_axes(call, false), types, p->batch,
+                                  p->heads, tokens, key_axis(call)),
+                          matrix_axes(call, true));
     return query_role(call,
                       BA_ROLE("out", "(B, Sq, H, Dv)", types, p->batch, tokens, p->heads, p->v_dim),
                       "(T, H, Dv)");
@@ -132,7 +147,7 @@ bandattn_status ba_check_sizes(const bandattn_args *args, ba_purpose purpose, ba
                           sizeof *a, error));
     BA_TRY(size_queries(call, error));
     BA_TRY(size_keys(call, error));
-    if (purpose == BA_FOR_WEIGHTS) {
+    if (writes_matrix(call)) {
         a->v = a->v_scale = a->lse = (bandattn_tensor){0};
     } else {
         const ba_role v = v_role(call);
@@ -191,18 +206,19 @@ static bandattn_status check_tensors(ba_call *call, bandattn_error *error) {
     BA_TRY(ba_check_tensor(&a->q, &q, &p->q, error));
     const ba_stored keys = stored_keys(call), values = stored_values(call);
     BA_TRY(ba_check_stored(&keys, &k, p->dim, false, &p->k, &p->k_scale, error));
-    if (call->purpose != BA_FOR_WEIGHTS)
+    if (!writes_matrix(call))
         BA_TRY(ba_check_stored(&values, &v, p->v_dim, false, &p->v, &p->v_scale, error));
-    BA_TRY(ba_check_tensor(&a->out, &out, &p->out, error));
+    if (!is_indexer(call) || ba_given(&a->out))
+        BA_TRY(ba_check_tensor(&a->out, &out, &p->out, error));
 
-    const int floats = float_types(call);
+    const int floats = ba_float_types(call);
     const int64_t tokens = p->queries.size;
     const ba_role lse = query_role(
         call, BA_ROLE("lse", "(B, H, Sq)", BA_F32 | BA_F64, p->batch, p->heads, tokens), "(H, T)");
     ba_role mask = query_role(call,
-                              BA_ROLE("mask", "(B, H, Sq, Sk)", floats | BA_BOOL, p->batch,
+                              BA_ROLE("mask", matrix_axes(call, false), floats | BA_BOOL, p->batch,
                                       p->heads, tokens, key_axis(call)),
-                              "(H, T, Sk) with cu_seqlens_q");
+                              matrix_axes(call, true));
     ba_role slopes = BA_ROLE("alibi_slopes", "(B, H)", BA_FLOATS | BA_F64, p->batch, p->heads);
     mask.broadcasts = slopes.broadcasts = true;
     BA_TRY(ba_check_optional(&a->lse, &lse, &p->lse, error));
@@ -232,16 +248,12 @@ static bool fits_f32(double x) { return fabs(x) <= FLT_MAX; }
 
 static __attribute__((noinline)) bandattn_status
 check_numbers(const bandattn_args *a, ba_problem *p, bandattn_error *error) {
-    if (a->scale.value != 0 && !a->scale.given)
-        return BA_BAD_VALUE("scale has the value %g but `given` is 0: set both", a->scale.value);
-    if (!fits_f32(a->scale.value))
-        return BA_BAD_VALUE("scale is %g: it must be finite in f32", a->scale.value);
+    BA_TRY(ba_check_scale(a->scale, p->dim, &p->scale, error));
     if (!fits_f32(a->softcap) || a->softcap < 0)
         return BA_BAD_VALUE("softcap is %g: it must be positive and finite in f32", a->softcap);
     if (!(a->dropout >= 0 && a->dropout <= 1))
         return BA_BAD_VALUE("dropout is %g: it must be 0 to 1", a->dropout);
     p->dropout = ba_dropout_of(a->dropout, a->seed);
-    p->scale = a->scale.given ? a->scale.value : 1 / sqrt(p->dim);
     p->softcap = a->softcap;
 
     for (int64_t i = 0; p->slopes.dtype && !p->on_device && i < p->batch * p->heads; i++) {
@@ -276,8 +288,8 @@ static bandattn_status check_keys(const ba_call *call, bandattn_error *error) {
         const ba_sequence seq = ba_sequence_at(p, b);
         BA_TRY(check_mask_covers("mask", &call->args.mask, &seq, error));
         BA_TRY(check_mask_covers("dropout_mask", &call->args.dropout_mask, &seq, error));
-        if (call->purpose == BA_FOR_WEIGHTS)
-            BA_TRY(check_covers("weights", out->shape[out->rank - 1], &seq, error));
+        if (writes_matrix(call) && p->out.dtype)
+            BA_TRY(check_covers(out_name(call), out->shape[out->rank - 1], &seq, error));
         BA_TRY(ba_check_visible_keys(p, &seq, error));
     }
     return BANDATTN_OK;
@@ -299,12 +311,7 @@ bandattn_status ba_check_contents(ba_call *call, bandattn_error *error) {
     BA_TRY(ba_check_key_blocks(a, &call->problem, error));
     if (key_axis(call) == BA_ANY) BA_TRY(check_keys(call, error));
 
-    if (!a->workspace && a->workspace_size)
-        return BA_BAD_VALUE("workspace is NULL but workspace_size is %" PRIu64
-                            ": give both or neither",
-                            a->workspace_size);
-    const int64_t bytes = (int64_t)(a->workspace_size < 1ULL << 60 ? a->workspace_size : 0);
-    call->workspace = bandattn_tensor1(a->workspace, BANDATTN_BOOL, bytes);
+    BA_TRY(ba_workspace_as_tensor(a->workspace, a->workspace_size, &call->workspace, error));
     ba_named tensors[BA_CALL_TENSORS];
     ba_name_tensors(call, tensors);
     return ba_check_overlap(tensors, 3, BA_CALL_TENSORS, error);
@@ -314,7 +321,7 @@ void ba_name_tensors(const ba_call *call, ba_named *names) {
     const bandattn_args *a = &call->args;
     const ba_named tensors[] = {
         {"workspace", &call->workspace},
-        {call->purpose == BA_FOR_WEIGHTS ? "weights" : "out", &a->out},
+        {out_name(call), &a->out},
         {"lse", &a->lse},
         {"q", &a->q},
         {"k", &a->k},

@@ -6,7 +6,15 @@
 #include "api/context.h"
 #include "core/problem.h"
 
-typedef enum ba_purpose { BA_FOR_KERNELS, BA_FOR_GPU, BA_FOR_REFERENCE, BA_FOR_WEIGHTS } ba_purpose;
+typedef enum ba_purpose {
+    BA_FOR_KERNELS,
+    BA_FOR_GPU,
+    BA_FOR_REFERENCE,
+    /* These have no values, and their `out` is a matrix with an entry for each key. */
+    BA_FOR_WEIGHTS,
+    BA_FOR_INDEXER, /* its matrix is optional */
+    BA_FOR_INDEXER_REFERENCE
+} ba_purpose;
 
 static inline ba_purpose ba_purpose_on(const bandattn_context *context) {
     return context->device.kind ? BA_FOR_GPU : BA_FOR_KERNELS;
@@ -17,8 +25,11 @@ typedef struct ba_call {
     bandattn_args args; /* our own copy, at our own size */
     bandattn_band band;
     bandattn_tensor workspace;
-    ba_problem problem; /* for weights, `out` is the matrix */
+    ba_problem problem;
 } ba_call;
+
+/* The float types that its tensors may have, as a set of tensor.h. */
+int ba_float_types(const ba_call *call);
 
 /* The first half of the checks: sizes and types. It reads no tensor's memory. */
 bandattn_status ba_check_sizes(const bandattn_args *args, ba_purpose purpose, ba_call *call,

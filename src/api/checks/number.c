@@ -1,5 +1,6 @@
 #include "api/checks/number.h"
 
+#include <float.h>
 #include <stdio.h>
 
 bandattn_status ba_check_int(const char *name, bandattn_int number, bandattn_error *error) {
@@ -37,6 +38,16 @@ bandattn_status ba_check_head_size(const char *name, const bandattn_tensor *t, i
     if (size < 1 || size > BA_MAX_DIM)
         return BA_BAD_VALUE("%s has head size " I64 ": it must be 1 to %d", name, size, BA_MAX_DIM);
     *dim = (int32_t)size;
+    return BANDATTN_OK;
+}
+
+bandattn_status ba_check_scale(bandattn_real given, int32_t dim, double *scale,
+                               bandattn_error *error) {
+    if (given.value != 0 && !given.given)
+        return BA_BAD_VALUE("scale has the value %g but `given` is 0: set both", given.value);
+    if (!(fabs(given.value) <= FLT_MAX))
+        return BA_BAD_VALUE("scale is %g: it must be finite in f32", given.value);
+    *scale = given.given ? given.value : 1 / sqrt(dim);
     return BANDATTN_OK;
 }
 

@@ -18,6 +18,10 @@ bandattn_status ba_check_value(const char *name, const ba_per_seq *values, int64
 bandattn_status ba_check_head_size(const char *name, const bandattn_tensor *t, int32_t *dim,
                                    bandattn_error *error);
 
+/* The default is 1 / sqrt(dim), which the caller's floating-point mode rounds. */
+bandattn_status ba_check_scale(bandattn_real given, int32_t dim, double *scale,
+                               bandattn_error *error);
+
 bandattn_status ba_check_sinks(const bandattn_tensor *sinks, int64_t heads, bool on_device,
                                ba_view *view, bandattn_error *error);
 

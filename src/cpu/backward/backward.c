@@ -145,7 +145,8 @@ static void work(void *data, int32_t index) {
     ba_backward_worker worker = lay_out_worker(j, &arena);
     const ba_float_mode mode = ba_swap_float_mode(BA_KERNEL_FLOAT_MODE);
     worker.scoring = ba_scoring_of(j->p);
-    worker.interrupt = (ba_interrupt){&j->stopped, index == 0, mode};
+    worker.interrupt =
+        (ba_interrupt){&j->stopped, index == 0 ? j->p->should_stop : NULL, j->p->user, mode};
     const ba_chain *borrower = NULL; /* the chain that is using this worker's accumulators */
     for (ba_chain *chosen; (chosen = choose_chain(j));) {
         while (tiles_left(chosen) > 0) {

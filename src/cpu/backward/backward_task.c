@@ -98,7 +98,7 @@ static void visit_blocks(running_tile *r, bool softmax_only) {
         ba_block_iterator it;
         ba_begin_blocks(&it, &r->rows, part, (ba_range){0, BA_UNBOUNDED});
         while (ba_next_block(&it, &r->step) &&
-               !ba_is_interrupted(&r->w->interrupt, r->w->p, r->w->kernel->enter)) {
+               !ba_is_interrupted(&r->w->interrupt, r->w->kernel->enter)) {
             if (softmax_only)
                 r->w->kernel->recompute_softmax(&r->rows.tile, &r->step);
             else if (r->is_part)

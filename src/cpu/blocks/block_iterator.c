@@ -288,7 +288,8 @@ bool ba_next_block(ba_block_iterator *it, ba_step *step) {
 
     const ba_rows k = keys_of(t, next), v = values_of(t, next);
     step->prefetch[BA_NEXT_KEYS] = ba_prefetch_list_of(&k, next->begin, next->end, p->dim);
+    const bool has_values = p->v.dtype && !t->tile.v_in_k; /* the indexer has none */
     step->prefetch[BA_NEXT_VALUES] =
-        ba_prefetch_list_of(&v, next->begin, t->tile.v_in_k ? next->begin : next->end, p->v_dim);
+        ba_prefetch_list_of(&v, next->begin, has_values ? next->end : next->begin, p->v_dim);
     return true;
 }

@@ -21,13 +21,9 @@ ba_row_lists ba_take_row_lists(ba_arena *arena, const ba_problem *p, int rows) {
     return lists;
 }
 
-static bool same_view(const ba_view *a, const ba_view *b) {
-    return a->data == b->data && a->dtype == b->dtype &&
-           memcmp(a->stride, b->stride, sizeof a->stride) == 0;
-}
-
 static bool values_are_in_keys(const ba_problem *p) {
-    return p->v_dim <= p->dim && same_view(&p->v, &p->k) && same_view(&p->v_scale, &p->k_scale);
+    return p->v_dim <= p->dim && ba_same_view(&p->v, &p->k) &&
+           ba_same_view(&p->v_scale, &p->k_scale);
 }
 
 void ba_list_rows(ba_tile_rows *t, const ba_scoring *scoring) {

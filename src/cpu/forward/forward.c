@@ -3,22 +3,14 @@
 
 #include "cpu/forward/merge_tree.h"
 #include "cpu/forward/task.h"
-#include "runtime/arena.h"
-#include "runtime/float_mode.h"
 
-typedef struct bandattn_plan {
-    _Atomic int64_t next_task;
-    char own_cache_line[BA_LINE - sizeof(int64_t)];
-    int64_t end_task;
-    int32_t threads;
-    _Atomic bool stopped;
+typedef struct job {
+    ba_job base;
     ba_problem problem;
     ba_shared shared;
     ba_kernels kernels;
     ba_plan_limits limits;
     ba_plan plan;
-    char *workers;
-    size_t worker_bytes;
 } job;
 
 static ba_worker lay_out_worker(const job *j, ba_arena *arena) {
@@ -53,33 +45,31 @@ static void lay_out(job *j, const ba_problem *p, ba_features allowed, int32_t th
 
     ba_arena one = {0};
     lay_out_worker(j, &one);
-    j->worker_bytes = one.used;
     j->plan.sequences = ba_take(arena, p->batch + 1, sizeof *j->plan.sequences);
     j->shared.arrived = ba_take(arena, j->limits.partials, sizeof *j->shared.arrived);
     j->shared.mask_summaries = ba_take_mask_summaries(arena, p);
-    j->workers = ba_take(arena, threads, j->worker_bytes);
+    ba_take_worker_memory(&j->base, arena, threads, one);
     j->shared.partials = ba_take(arena, j->limits.partials * j->shared.state_floats, sizeof(float));
 }
 
 /* Returns how many tasks are left after this one, or -1 if there is none. */
 static int64_t take_task(job *j, ba_task *task) {
-    const int64_t index = j->next_task++;
-    if (index >= j->end_task) return -1;
+    const int64_t index = ba_take_task(&j->base);
+    if (index < 0) return -1;
     const ba_sequence_plan *plan = task->plan;
     while (index >= plan->first_task + plan->tasks)
         plan++;
     *task = ba_task_of(j->shared.problem, plan, index - plan->first_task);
-    return j->end_task - index - 1;
+    return j->base.end_task - index - 1;
 }
 
-bool ba_run_forward(job *j, int32_t thread) {
-    ba_arena arena = {j->workers + (size_t)thread * j->worker_bytes, 0};
-    ba_worker worker = lay_out_worker(j, &arena);
-    const ba_float_mode mode = ba_swap_float_mode(BA_KERNEL_FLOAT_MODE);
+static void work(ba_job *base, ba_arena own_memory, ba_interrupt interrupt) {
+    job *j = (job *)base;
+    ba_worker worker = lay_out_worker(j, &own_memory);
     worker.scoring = ba_scoring_of(j->shared.problem);
-    worker.interrupt = (ba_interrupt){&j->stopped, thread == 0, mode};
+    worker.interrupt = interrupt;
     ba_task next = {.plan = j->plan.sequences};
-    for (int64_t left = take_task(j, &next); left >= 0 && !j->stopped;) {
+    for (int64_t left = take_task(j, &next); left >= 0 && !base->stopped;) {
         /* Taking the next task early allows a prefetch of its queries. Near the end of the list it
          * would leave other workers idle. */
         const ba_task task = next;
@@ -88,8 +78,6 @@ bool ba_run_forward(job *j, int32_t thread) {
         ba_run_task(&j->shared, &worker, &task, early && left >= 0 ? &next : NULL);
         if (!early) left = take_task(j, &next);
     }
-    ba_swap_float_mode(mode);
-    return !j->stopped;
 }
 
 size_t ba_forward_workspace(const ba_problem *p, ba_features allowed, int32_t threads) {
@@ -100,35 +88,27 @@ size_t ba_forward_workspace(const ba_problem *p, ba_features allowed, int32_t th
     return arena.used + BA_LINE;
 }
 
-job *ba_plan_forward(const ba_problem *p, ba_features allowed, int32_t threads, void *workspace) {
+ba_job *ba_plan_forward(const void *problem, ba_features allowed, int32_t threads,
+                        void *workspace) {
+    const ba_problem *p = problem;
     ba_arena arena = ba_arena_on(workspace);
     job *j = ba_take(&arena, 1, sizeof *j);
     j->problem = *p;
-    j->threads = threads;
+    j->base.work = work;
+    j->base.should_stop = p->should_stop;
+    j->base.user = p->user;
     lay_out(j, &j->problem, allowed, threads, &arena);
     ba_clear_mask_summaries(&j->shared.mask_summaries, p);
     j->plan = ba_make_plan(p, &j->kernels, threads, &j->shared.mask_summaries, j->plan.sequences);
     for (int partial = 0; partial < j->plan.partials; partial++)
         atomic_init(&j->shared.arrived[partial], BA_NOT_ARRIVED);
-    atomic_init(&j->next_task, 0);
-    atomic_init(&j->stopped, false);
-    j->end_task = j->plan.tasks;
-    return j;
+    ba_open_job(&j->base, j->plan.tasks, j->plan.workers);
+    return &j->base;
 }
 
-int32_t ba_forward_threads(const job *j) { return j->threads; }
-
-bool ba_select_task(job *j, int64_t index) {
-    j->next_task = index;
-    j->end_task = ba_min(index + 1, j->plan.tasks);
-    return index < j->plan.tasks;
-}
-
-static void work(void *data, int32_t index) { ba_run_forward(data, index); }
-
-bool ba_forward(const ba_problem *p, ba_features allowed, const ba_threads *threads,
-                void *workspace) {
-    job *j = ba_plan_forward(p, allowed, threads->count, workspace);
-    ba_parallel_for(threads, j->plan.workers, work, j);
-    return !j->stopped;
+bool ba_select_task(ba_job *base, int64_t index) {
+    const int64_t tasks = ((job *)base)->plan.tasks;
+    base->next_task = index;
+    base->end_task = ba_min(index + 1, tasks);
+    return index < tasks;
 }

@@ -4,15 +4,15 @@
 #include "cpu/forward/plan.h"
 
 #include "cpu/forward/merge_tree.h"
+#include "cpu/job.h"
 
 enum {
     TASKS_PER_WORKER = 8,
     PARTIALS_PER_THREAD = 2 * TASKS_PER_WORKER,
-    MIN_TILE_ROWS = 128,  /* under this, packing K and V costs too large a share */
-    MANY_ROWS = 512,      /* on a KV head: its tiles are work for many threads, with few splits */
-    LOAD_ROWS = 4,        /* reading a key costs about as much as this many rows' arithmetic */
-    FEW_TOKENS = 64,      /* in a call with no more, the planner reads the mask */
-    MIN_COST = 256 * 1024 /* some microseconds: less is not worth a task, or waking a thread */
+    MIN_TILE_ROWS = 128, /* under this, packing K and V costs too large a share */
+    MANY_ROWS = 512,     /* on a KV head: its tiles are work for many threads, with few splits */
+    LOAD_ROWS = 4,       /* reading a key costs about as much as this many rows' arithmetic */
+    FEW_TOKENS = 64      /* in a call with no more, the planner reads the mask */
 };
 
 static int max_tile_rows(const ba_problem *p, const ba_kernel *kernel) {
@@ -183,10 +183,9 @@ ba_plan ba_make_plan(const ba_problem *p, const ba_kernels *kernels, int32_t thr
         cost += sequences[b].cost;
     }
 
-    ba_plan plan = {.sequences = sequences,
-                    .workers = (int32_t)fmin(fmax(cost / (double)MIN_COST, 1), threads)};
+    ba_plan plan = {.sequences = sequences, .workers = ba_workers_for(cost, threads)};
     const double target =
-        plan.workers > 1 ? fmax(cost / (plan.workers * TASKS_PER_WORKER), MIN_COST) : INFINITY;
+        plan.workers > 1 ? fmax(cost / (plan.workers * TASKS_PER_WORKER), BA_MIN_COST) : INFINITY;
     for (int64_t b = 0; b < count; b++) {
         ba_sequence_plan *s = &sequences[b];
         s->first_partial = plan.partials;

@@ -124,8 +124,7 @@ static ba_prefetch_list prefetch_near_end(const ba_block_iterator *it, const ba_
 static void attend_part(running_task *r, int part, ba_step step) {
     ba_block_iterator it;
     ba_begin_blocks(&it, &r->rows, part, r->task->keys[part]);
-    while (ba_next_block(&it, &step) &&
-           !ba_is_interrupted(&r->w->interrupt, r->p, r->kernel->enter)) {
+    while (ba_next_block(&it, &step) && !ba_is_interrupted(&r->w->interrupt, r->kernel->enter)) {
         give_state(r, ba_leaf(part, ba_split_of(r->p, r->task->plan, it.block->start)), &step);
         step.prefetch[BA_OUTPUTS] =
             prefetch_near_end(&it, &r->out, r->task->place.rows, r->p->v_dim);

@@ -14,8 +14,9 @@ static void with_isa(narrow)(const ba_view *t, char *row, int n, const float *fr
         row_store(&rows, 0, e, n - e, vec_load(from + e));
 }
 
-static void with_isa(dequantize)(const ba_rows *cache, int n, float *to) {
-    with_isa(pack_cache_rows)(cache, 0, 1, 0, n, to, 0);
+static void with_isa(dequantize)(const ba_rows *cache, int begin, int end, int n, float *panel,
+                                 ptrdiff_t stride) {
+    with_isa(pack_cache_rows)(cache, begin, end, 0, n, panel, stride);
 }
 
 const ba_converter table_for_isa(ba_convert) = {with_isa(widen), with_isa(narrow),

@@ -166,7 +166,9 @@ typedef struct ba_kernel {
 typedef struct ba_converter {
     void (*widen)(const ba_view *t, const char *row, int n, float *to);
     void (*narrow)(const ba_view *t, char *row, int n, const float *from);
-    void (*dequantize)(const ba_rows *cache, int n, float *to); /* its row 0 */
+    /* The rows begin <= i < end, to the same rows of a panel. */
+    void (*dequantize)(const ba_rows *cache, int begin, int end, int n, float *panel,
+                       ptrdiff_t stride);
 } ba_converter;
 
 /* Kernel sources are compiled once for each instruction set, which BA_ISA names. A function that is

@@ -9,7 +9,7 @@ static void dequantize_rows(const void *problem, const ba_converter *convert, ba
         char *scale_at = p->scale.dtype ? ba_dequantize_row(p, &p->scale, n) : NULL;
         const ba_rows row = ba_cache_rows(&p->cache, &at, &p->scale, &scale_at, 0);
         float wide[BA_MAX_DIM];
-        convert->dequantize(&row, p->dim, wide);
+        convert->dequantize(&row, 0, 1, p->dim, wide, 0);
         convert->narrow(&p->out, ba_dequantize_row(p, &p->out, n), p->dim, wide);
     }
 }

@@ -2,7 +2,7 @@
 
 #include "support/generate.h"
 
-static bandattn_tensor without_batch(bandattn_tensor t) {
+bandattn_tensor without_batch(bandattn_tensor t) {
     t.rank--;
     memmove(t.shape, t.shape + 1, sizeof *t.shape * 3);
     memmove(t.stride, t.stride + 1, sizeof *t.stride * 3);

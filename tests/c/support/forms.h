@@ -22,6 +22,9 @@ call generate_form(const call *dense);
 /* Whether each real row has the same bits as in `dense`, and every other sees no key. */
 bool same_rows(const call *dense, const call *other);
 
+/* The first entry of the first axis. */
+bandattn_tensor without_batch(bandattn_tensor t);
+
 /* `count` tokens of sequence b in a dense tensor, or from `begin` on in a packed one. */
 bandattn_tensor tokens_of(const bandattn_tensor *t, int64_t b, int64_t begin, int64_t count);
 

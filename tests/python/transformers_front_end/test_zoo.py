@@ -9,7 +9,7 @@ CALL_US = [
     # Decoders: windows, chunks, sinks, softcap, latents, selected keys, hybrids and loops.
     *("gpt2", "gpt_neox", "falcon", "gpt_oss", "granite_swa", "gemma2", "llama4_text"),
     *("deepseek_v3", "deepseek_v32", "deepseek_v4", "minimax_m3_vl_text", "inkling2_text"),
-    *("bamba", "qwen3_next", "doge"),
+    *("bamba", "qwen3_next", "kimi_linear", "doge"),
     # Encoders and encoder-decoders.
     *("bert", "modernbert", "bart", "t5", "t5gemma2", "encoder-decoder"),
     # Vision and audio.

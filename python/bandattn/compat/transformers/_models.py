@@ -9,6 +9,7 @@ import torch
 from torch.nn import Module
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
+from ._delta_rule import take_delta_rules, tell_delta_rule_layers
 from ._notices import ForwardHooks, limit_switches_to_one_call, warn_not_used
 from ._private import NAME, is_ours
 from ._selection import defer_selection_masks, pass_token_counts, selects_blocks
@@ -29,6 +30,7 @@ def _adopt(config: Any, traits: Traits) -> None:
     for name in traits.modules:
         defer_selection_masks(name)
         limit_switches_to_one_call(name)
+        take_delta_rules(name)
 
 
 def _reduce_config(config: Any) -> Any:
@@ -83,6 +85,7 @@ def _prepare(model: PreTrainedModel) -> None:
     # Whatever its implementation, since programs also choose ours by assigning to the config.
     parts = list(_submodules(model, model.config))
     traits = find_traits(model, parts)
+    tell_delta_rule_layers(parts, model.config)
     configs = {id(x): x for x in (getattr(part, "config", None) for part in (model, *parts))}
     for config in configs.values():
         if isinstance(config, PreTrainedConfig):

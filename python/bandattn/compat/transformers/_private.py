@@ -65,6 +65,15 @@ def wrap(owner: Any, attribute: str, wrapper: Callable[..., Any]) -> None:
 
 IMPLEMENTATION = "_attn_implementation"
 SELECTION_MASK = "build_attention_mask_from_topk"  # each sparse model imports it by name
+# Each hybrid model has its own copy of two of these.
+DELTA_RULES = {
+    *("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"),
+    *("chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"),
+}
+DELTA_RULE_PARAMETERS = [
+    *("query", "key", "value", "g", "beta"),
+    *("initial_state", "output_final_state", "use_qk_l2norm_in_kernel", "kwargs"),
+]
 _MODEL, _MASKS = "transformers:PreTrainedModel", "transformers.masking_utils"
 _BATCHING = "transformers.generation.continuous_batching"
 

@@ -105,16 +105,33 @@ INLINE bool vec_pair_order(vec *x, int32_t dtype) {
     return false;
 }
 
-INLINE void row_store(const ba_rows *rows, int i, int e, int n, vec v) {
-    char *p = row_at(rows, i, e);
-    if (n >= VEC && rows_are_dense(rows)) {
-        vec_store_as(p, rows->dtype, v);
+/* Stores the first n lanes, at most VEC. */
+INLINE void store_elements(char *p, ptrdiff_t stride, int32_t dtype, int n, vec v) {
+    if (n >= VEC && stride == ba_dtype_size(dtype)) {
+        vec_store_as(p, dtype, v);
         return;
     }
     float lanes[VEC];
     vec_store(lanes, v);
     for (int lane = 0; lane < min_int(n, VEC); lane++)
-        ba_store_real(p + lane * rows->stride, rows->dtype, lanes[lane]);
+        ba_store_real(p + lane * stride, dtype, lanes[lane]);
+}
+
+INLINE void row_store(const ba_rows *rows, int i, int e, int n, vec v) {
+    store_elements(row_at(rows, i, e), rows->stride, rows->dtype, n, v);
+}
+
+/* Copies a square of VEC by VEC floats. The strides count bytes. */
+INLINE void copy_transposed(char *to, ptrdiff_t to_stride, const char *from,
+                            ptrdiff_t from_stride) {
+    vec v[VEC];
+    UNROLL
+    for (int i = 0; i < VEC; i++)
+        v[i] = vec_load(from + i * from_stride);
+    vec_transpose(v);
+    UNROLL
+    for (int i = 0; i < VEC; i++)
+        vec_store(to + i * to_stride, v[i]);
 }
 
 /* Calls function(..., dtype) with the type as a constant, so that each float type gets its own

@@ -57,9 +57,9 @@ INLINE float sum_of_row(const float *weights, index_range keys) {
 /* Turns dot products into weights in place, and updates each row's maximum and sum. `keys` are the
  * step's, rounded out to pairs of vectors. Each loop goes over all rows, so that their chains of
  * dependent operations overlap. */
-static __attribute__((noinline)) void with_isa(softmax_rows)(const ba_tile *tile,
-                                                             const ba_step *step, index_range keys,
-                                                             float *scores, float *rescale) {
+static __attribute__((noinline, unused)) void
+with_isa(softmax_rows)(const ba_tile *tile, const ba_step *step, index_range keys, float *scores,
+                       float *rescale) {
     const vec to_log2 = vec_splat(tile->scoring.to_log2);
     const bool modified =
         modifies_scores(tile, step) || step->lo || keys.begin < step->begin || keys.end > step->end;
