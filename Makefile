@@ -29,7 +29,7 @@ LLAMA_FLAGS := -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DLLAMA_OPENSSL
 MAKEFLAGS += --no-print-directory
 .PHONY: run build onnxruntime-headers test-onnx-abi python test test-c test-python test-package test-torch test-ggml test-arm \
 	test-windows test-cuda test-hip wheels abi zoo faults doctor-score gpu-check build-cuda build-hip build-sanitizers sanitize \
-	sanitize-onnx lint lint-cuda lint-hip format bench bench-llama bench-run clean \
+	sanitize-onnx lint lint-cuda lint-hip format bench bench-llama bench-operators bench-run clean \
 	test-ggml-windows ggml-back-ends hosts build-windows-llama test-hosts bench-hosts wine
 
 run: build/release/CMakeCache.txt
@@ -317,6 +317,9 @@ build/ggml: | .venv/ready
 
 bench: build python .venv/peers build/ggml
 	$(BIN)/python -m bench $(ARGS)
+
+bench-operators: python build/ggml
+	$(BIN)/python -m bench.operators $(ARGS)
 
 build/llama/CMakeCache.txt: $(LLAMA_CPP_READY)
 	cmake -S $(LLAMA_CPP) -B $(@D) $(LLAMA_FLAGS) -DGGML_NATIVE=ON

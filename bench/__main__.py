@@ -14,7 +14,6 @@ from . import (
     costs,
     masks,
     onnx_models,
-    operators,
     peers,
     plug_in,
     quantized,
@@ -34,7 +33,6 @@ COSTS = {
     "options": costs.options,
     "masks": masks.costs,
     "sparse": sparse.costs,
-    "operators": operators.speedups,
     "roofline": roofline.shares,
     "quantized": quantized.times,
     "perplexity": quantized.perplexities,
@@ -49,7 +47,6 @@ COSTS = {
 TITLES = {
     "onnx": "With the plug-in",
     "onnx-models": "Speedup with the plug-in",
-    "operators": "Speedup",
     "route": "Speedup in a route",
 }
 

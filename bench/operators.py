@@ -1,10 +1,16 @@
-"""The indexer and the gated delta rule, as the speedup over ggml's and over transformers'."""
+"""The indexer and the gated delta rule, as the speedup over ggml's and over transformers'.
 
+Ours run inside ggml, through the plug-in. That leaves ggml's reference path to ggml, which for
+these two operators is its only path.
+"""
+
+import argparse
 import ctypes
 import inspect
 from collections.abc import Iterator
 from functools import partial
 from itertools import cycle
+from pathlib import Path
 
 import torch
 from torch.nn.functional import normalize
@@ -27,25 +33,18 @@ def _tokens(count: int, gates: int) -> list[torch.Tensor]:
     return [q, k, v, gate, torch.rand(1, count, HEADS, 1)]
 
 
-def _in_turn(runs: list[Run]) -> Run:
+def _in_turn(runs: tuple[Run, ...]) -> Run:
     turns = cycle(runs)
     return lambda: next(turns)()
 
 
 def _delta_rule_against_ggml(count: int, gates: int, layers: int, rounds: int) -> float:
-    """Ours has ggml's transposed state, and writes a new one, as it does in the plug-in."""
-    from .peers.ggml import operator
+    """As in llama.cpp, the layers have their own states and share the memory for their results."""
+    from .peers.ggml import operators
 
-    q, k, v, gate, beta = inputs = _tokens(count, gates)
-    ours: list[Run] = []
-    theirs: list[Run] = []
-    for _ in range(layers):
-        state, new_state = torch.randn(2, 1, HEADS, DIM, DIM).mT
-        options = {"state": state, "state_out": new_state}
-        ours.append(partial(bandattn.delta_rule, q, k, v, gate.squeeze(3), beta[..., 0], **options))
-        theirs.append(operator("gated_delta_net", [*inputs, state.mT], ctypes.c_int64(1)))
-    for run in ours + theirs:  # for the page faults
-        run()
+    inputs = _tokens(count, gates)
+    calls = [[*inputs, state] for state in torch.randn(layers, 1, HEADS, DIM, DIM)]
+    ours, theirs = zip(*operators("gated_delta_net", calls, ctypes.c_int64(1)), strict=True)
     return time_ratio(_in_turn(theirs), _in_turn(ours), rounds)
 
 
@@ -62,16 +61,16 @@ def _delta_rule_against_transformers(dtype: torch.dtype, rounds: int) -> float:
 
 
 def _indexer(tokens: int, keys: int, rounds: int) -> Rows:
-    from .peers.ggml import operator
+    from .peers.ggml import operators
 
     q, k = torch.randn(1, tokens, INDEXER_HEADS, DIM), torch.randn(1, keys, 1, DIM).half()
     weights = torch.randn(1, tokens, INDEXER_HEADS)
     mask = torch.full((1, 1, tokens, keys), -torch.inf).triu(keys - tokens + 1).half()
-    theirs = operator("lightning_indexer", [q, k, weights[:, None], mask])
+    ((ours, theirs),) = operators("lightning_indexer", [[q, k, weights[:, None], mask]])
     scores = partial(bandattn.score_keys, q, k, weights, mask=mask)
     lists = partial(bandattn.select_keys, q, k, weights, mask=mask, top=TOP)
     name = f"indexer, {tokens} over {keys:,} keys"
-    yield f"{name}, against ggml", time_ratio(theirs, scores, rounds)
+    yield f"{name}, against ggml", time_ratio(theirs, ours, rounds)
     yield (
         f"{name}, with the top {TOP:,} against the scores alone",
         time_ratio(scores, lists, rounds),
@@ -88,3 +87,20 @@ def speedups(rounds: int) -> Rows:
         yield f"{prompt}, against transformers in {name}", speedup
     for tokens, keys in (32, 8192), (1, 8192), (1, 131072):
         yield from _indexer(tokens, keys, rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.operators", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=11)
+    rounds = parser.parse_args().rounds
+    # Before ggml is loaded, this does what a preload does.
+    ctypes.CDLL(
+        str(Path(bandattn._core.__file__).with_name("libbandattn_ggml.so")), ctypes.RTLD_GLOBAL
+    )
+    print(f"| Speedup with the {bandattn.info().isa} kernels | Figure |\n|---|--:|")
+    for name, value in speedups(rounds):
+        print(f"| {name} | {value:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -44,22 +44,31 @@ def _tensor(context: pointer, x: Tensor) -> pointer:
     return tensor
 
 
-def _runner(context: pointer, node: pointer, threads: int) -> Run:
-    """It frees the context when it goes."""
+def _runner(context: pointer, node: pointer, threads: int, use_ref: bool = False) -> Run:
     graph, backend = _call("new_graph", context), _call("backend_cpu_init")
     _call("build_forward_expand", graph, node)
     _call("backend_cpu_set_n_threads", backend, c_int(threads))
+    _call("backend_cpu_set_use_ref", backend, c_bool(use_ref))
     run = partial(_library.ggml_backend_graph_compute, backend, graph)
     weakref.finalize(run, _call, "backend_free", backend)
-    weakref.finalize(run, _call, "free", context)
     return run
 
 
-def operator(name: str, inputs: list[Tensor], *options: Any) -> Run:
-    """One node, whose output is at most twice as large as its inputs."""
-    context = _call("init", _Arena(3 * sum(x.nbytes for x in inputs) + (1 << 20), None, False))
-    node = _call(name, context, *(_tensor(context, x) for x in inputs), *options)
-    return _runner(context, node, bandattn.info().num_threads)
+def operators(name: str, calls: list[list[Tensor]], *options: Any) -> list[tuple[Run, Run]]:
+    """A node for each list of inputs, run as usual and on ggml's reference path. The nodes share one
+    output, which is at most twice the size of the inputs."""
+    runs, output = [], None
+    for inputs in calls:
+        context = _call("init", _Arena(3 * sum(x.nbytes for x in inputs) + (1 << 20), None, False))
+        node = _call(name, context, *(_tensor(context, x) for x in inputs), *options)
+        output = output or _call("get_data", node).value
+        # ggml has no setter for a tensor's address, which lies just before its name.
+        name_at = _call("get_name", node).value or 0
+        pointer.from_address(name_at - ctypes.sizeof(pointer)).value = output
+        assert _call("get_data", node).value == output
+        threads = bandattn.info().num_threads
+        runs.append((_runner(context, node, threads), _runner(context, node, threads, True)))
+    return runs
 
 
 def _variant(p: Problem, flash: bool, pack_gqa: bool, threads: int) -> Variant:
@@ -97,7 +106,9 @@ def _variant(p: Problem, flash: bool, pack_gqa: bool, threads: int) -> Variant:
         return result.transpose(1, 2) if flash else result
 
     name = ("flash" if flash else "matmul") + ", packed GQA" * pack_gqa
-    return Variant(name, _runner(context, out, threads), output)
+    variant = Variant(name, _runner(context, out, threads), output)
+    weakref.finalize(variant, _call, "free", context)
+    return variant
 
 
 def variants(p: Problem, threads: int) -> Iterator[Variant]:

@@ -106,3 +106,18 @@ def test_ggmls_own_tests_of_the_operator(way, cases, least):
     assert left.pop("ggml's reference path was asked for")
     assert left.pop("a KV cache of an unknown type", 0) == len(cases_of_weight_types)
     assert not left
+
+
+@slow
+@pytest.mark.parametrize("way", ["preload", "copy"])
+@pytest.mark.parametrize(
+    ("operator", "name"), [("GATED_DELTA_NET", "delta rule"), ("LIGHTNING_INDEXER", "indexer")]
+)
+def test_ggmls_own_tests_of_the_other_operators(way, operator, name):
+    with installed(HOSTS / "llama-linux/bin/test-backend-ops", way) as command:
+        words = [*command, "-b", "CPU", "-o", operator]
+        result = subprocess.run(words, capture_output=True, text=True, errors="replace")
+    assert result.returncode == 0, result.stdout[-2000:]
+    (left,) = re.findall(r"left (\d+) to ggml \(\1: ggml's reference path", result.stderr)
+    assert f"the {name} made {left} of our calls" in result.stderr
+    assert int(left) > 50

@@ -11,10 +11,13 @@ _AS_ASKED = "bandattn_load_as_asked"
 _SETTINGS = "cache", "_seed", "chat_format", "chat_handler", "draft_model", "verbose"
 
 
+def _uses_a_gpu(layers: int | None) -> bool:
+    """A GPU's attention is not ours to choose."""
+    return bool(layers and sys.modules["llama_cpp"].llama_supports_gpu_offload())
+
+
 def _load(load: Callable[..., None], llama: Any, *args: Any, **options: Any) -> None:
-    has_gpu = sys.modules["llama_cpp"].llama_supports_gpu_offload
-    # A GPU's attention is not ours to choose.
-    if "flash_attn" in options or (options.get("n_gpu_layers") and has_gpu()):
+    if "flash_attn" in options or _uses_a_gpu(options.get("n_gpu_layers")):
         return load(llama, *args, **options)
     load(llama, *args, **options, flash_attn=True)
     return setattr(llama, _AS_ASKED, lambda again: load(again, *args, **options))
@@ -44,10 +47,9 @@ def _set_cache(set_cache: Callable[..., None], llama: Any, cache: Any) -> None:
 
 def _load_for_server(load: Callable[..., Any], settings: Any) -> Any:
     """The server passes its own default as if the user had chosen it."""
-    has_gpu = sys.modules["llama_cpp"].llama_supports_gpu_offload
     has_chosen = "flash_attn" in settings.model_fields_set
     saves_state = settings.cache and settings.cache_type == "disk"
-    if not (has_chosen or saves_state or (settings.n_gpu_layers and has_gpu())):
+    if not (has_chosen or saves_state or _uses_a_gpu(settings.n_gpu_layers)):
         settings = settings.model_copy(update={"flash_attn": True})
     return load(settings)
 

@@ -4,13 +4,13 @@
 
 #include "cpu/dispatch.h"
 
-enum { CHUNK_TOKENS = 32 };
+enum { CHUNK_TOKENS = 32, FEW_TOKENS = 4 };
 
 typedef struct job {
     ba_job base;
     ba_delta_rule problem;
     const ba_delta_kernel *kernel;
-    int task_channels; /* of the values: whole strips */
+    int task_channels; /* of the values */
     int64_t tasks_on_head;
 } job;
 
@@ -31,12 +31,12 @@ typedef struct task {
 static worker lay_out_worker(const ba_delta_rule *p, const ba_delta_kernel *kernel,
                              ba_arena *arena) {
     const int64_t dim = ba_round_up(p->dim, BA_MATRIX_PAD);
-    const int64_t strips = ba_ceil_div(p->v_dim, kernel->strip_channels);
+    const int64_t strips = ba_ceil_div(p->v_dim, BA_STRIP_CHANNELS);
     worker w = {.p = p,
                 .kernel = kernel,
                 .chunk.stride = dim,
-                .value_stride = strips * kernel->strip_channels,
-                .strip_floats = dim * kernel->strip_channels};
+                .value_stride = strips * BA_STRIP_CHANNELS,
+                .strip_floats = dim * BA_STRIP_CHANNELS};
     float **const rows[] = {&w.chunk.q, &w.chunk.k, &w.chunk.decay, &w.chunk.decayed_k};
     for (size_t n = 0; n < sizeof rows / sizeof *rows; n++)
         *rows[n] = ba_take(arena, CHUNK_TOKENS * dim, sizeof(float));
@@ -66,7 +66,8 @@ static ba_matrix rows_of(const worker *w, const ba_view *t, int64_t sequence, in
                        w->chunk.tokens,
                        channels,
                        t->stride[1],
-                       t->stride[3]};
+                       t->stride[3],
+                       CHUNK_TOKENS * t->stride[1]};
 }
 
 /* Loads a number for each token, as one row. */
@@ -77,7 +78,8 @@ static void load_numbers(const worker *w, const ba_view *t, const task *own, int
                            1,
                            w->chunk.tokens,
                            0,
-                           t->stride[1]};
+                           t->stride[1],
+                           0};
     w->kernel->load(&row, to, 0);
 }
 
@@ -111,10 +113,24 @@ static ba_matrix strip_of(const worker *w, const ba_view *states, int64_t entry,
                           int column) {
     return (ba_matrix){ba_at(states, entry, t->head, 0, t->first_channel + column),
                        states->dtype,
+                       (int)ba_min(BA_STRIP_CHANNELS, t->channels - column),
                        w->p->dim,
-                       (int)ba_min(w->kernel->strip_channels, t->channels - column),
+                       states->stride[3],
                        states->stride[2],
-                       states->stride[3]};
+                       BA_STRIP_CHANNELS * states->stride[3]};
+}
+
+/* A few tokens' time goes into copying the state. So if the new state has the kernel's layout, they
+ * work right there. A prompt gains more from the alignment of the worker's own memory. */
+static float *home_of_strip(const worker *w, const task *t, int column, int64_t tokens) {
+    const ba_view *out = &w->p->state_out;
+    if (tokens <= FEW_TOKENS && out->dtype) {
+        const ba_matrix strip = strip_of(w, out, t->sequence, t, column);
+        if (strip.rows == BA_STRIP_CHANNELS && ba_is_one_block(&strip, w->chunk.stride))
+            return (float *)strip.at;
+    }
+    /* With one chunk, a strip is done before the next begins, so all can share a place in L1. */
+    return w->state + (w->chunk.tokens < tokens ? column * w->chunk.stride : 0);
 }
 
 static void load_strip(const worker *w, const task *t, int column, float *strip) {
@@ -123,7 +139,7 @@ static void load_strip(const worker *w, const task *t, int column, float *strip)
         return;
     }
     const ba_matrix from = strip_of(w, &w->p->state, t->sequence, t, column);
-    w->kernel->load(&from, strip, w->kernel->strip_channels);
+    if (from.at != (char *)strip) w->kernel->load(&from, strip, w->chunk.stride);
 }
 
 /* Stores the state from before the last `left` tokens, if the caller wants it. */
@@ -134,7 +150,7 @@ static void store_strip(const worker *w, const task *t, int column, int64_t left
     if (!states->dtype || left > p->earlier) return;
     const ba_matrix to =
         strip_of(w, states, ba_max(left - 1, 0) * p->batch + t->sequence, t, column);
-    w->kernel->store(&to, strip, w->kernel->strip_channels);
+    if (to.at != (char *)strip) w->kernel->store(&to, strip, w->chunk.stride);
 }
 
 /* ---- Tasks ---- */
@@ -150,14 +166,13 @@ static void run_sequence(worker *w, const task *t) {
         const int count = (int)ba_min(ba_clamp(left - w->p->earlier, 1, CHUNK_TOKENS), left);
         w->chunk.tokens = count;
         if (count) load_chunk(w, t, token);
-        float *strip = w->state;
-        for (int column = 0; column < t->channels; column += w->kernel->strip_channels) {
+        for (int column = 0; column < t->channels; column += BA_STRIP_CHANNELS) {
+            float *strip = home_of_strip(w, t, column, ba_range_size(tokens));
             if (token == tokens.lo) load_strip(w, t, column, strip);
             if (count)
                 w->kernel->advance(&w->chunk, w->p->dim, strip, w->values + column,
                                    w->value_stride);
             store_strip(w, t, column, left - count, strip);
-            if (count < ba_range_size(tokens)) strip += w->strip_floats;
         }
         if (count) store_chunk(w, t, token);
         token += count;
@@ -209,9 +224,8 @@ ba_job *ba_plan_delta_rule(const void *problem, ba_features allowed, int32_t thr
 
     /* The strips of a head share the work on its queries and keys, so they are divided only where
      * there are too few heads to keep the threads busy. */
-    const int strip = j->kernel->strip_channels;
     const bool has_few_heads = threads > 1 && p->batch * p->heads < 4 * (int64_t)threads;
-    j->task_channels = has_few_heads ? strip : (int)ba_round_up(p->v_dim, strip);
+    j->task_channels = has_few_heads ? BA_STRIP_CHANNELS : p->v_dim;
     j->tasks_on_head = ba_ceil_div(p->v_dim, j->task_channels);
 
     const int64_t sequences = p->batch + (ba_range_size(ba_unused_tokens(p)) > 0);

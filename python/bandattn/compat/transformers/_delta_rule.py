@@ -68,10 +68,18 @@ def _run_layer(forward: Callable[..., Any], layer: Module, *rest: Any, **keyword
         _is_asked_for.reset(before)
 
 
+def _names_in(function: Any, decorators: int = 6) -> set[str]:
+    """Not every decorator of transformers says what it wraps, but each has it in its closure."""
+    if not inspect.isfunction(function) or decorators < 0:
+        return set()
+    inner = inspect.getclosurevars(function).nonlocals.values() if function.__closure__ else ()
+    return {*function.__code__.co_names}.union(*(_names_in(x, decorators - 1) for x in inner))
+
+
 @cache
 def _calls_a_delta_rule(kind: type) -> bool:
-    code = getattr(inspect.unwrap(vars(kind).get("forward", len)), "__code__", None)
-    return code is not None and not DELTA_RULES.isdisjoint(code.co_names)
+    has_rules = DELTA_RULES & vars(sys.modules.get(kind.__module__, sys)).keys()
+    return bool(has_rules and has_rules & _names_in(vars(kind).get("forward")))
 
 
 def tell_delta_rule_layers(parts: list[Module], config: Any) -> None:

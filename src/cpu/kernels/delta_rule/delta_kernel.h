@@ -1,12 +1,14 @@
 /* The table of functions through which the delta rule's loop nest calls a kernel.
  *
  * Each channel of the values has its own column of the state, and no column needs another. A strip
- * is so many columns that they stay in L1 while a chunk of tokens passes over them. */
+ * is so many columns that they stay in L1 while a chunk of tokens passes over them. A kernel keeps
+ * each column as a row of floats, like those of q and k. That is ggml's layout too. */
 #ifndef BA_CPU_DELTA_KERNEL_H
 #define BA_CPU_DELTA_KERNEL_H
 
 #include "core/delta_rule.h"
 
+#define BA_STRIP_CHANNELS 32
 #define BA_MATRIX_PAD 16 /* both axes of a kernel's own matrix are padded to a multiple of this */
 
 /* Part of a caller's float tensor. The strides count bytes. */
@@ -15,7 +17,16 @@ typedef struct ba_matrix {
     int32_t dtype;
     int rows, columns;
     ptrdiff_t row_stride, column_stride;
+    /* Each vector that is copied prefetches the line so many bytes further on. The hardware does
+     * not follow these orders of access. */
+    ptrdiff_t ahead;
 } ba_matrix;
+
+/* Whether it is just like a kernel's own matrix with this stride. */
+static inline bool ba_is_one_block(const ba_matrix *m, ptrdiff_t stride) {
+    return m->dtype == BANDATTN_F32 && m->column_stride == sizeof(float) && m->columns == stride &&
+           m->row_stride == stride * (ptrdiff_t)sizeof(float);
+}
 
 /* Some tokens of one head, in f32. Each matrix has a row for each token, `stride` floats apart. */
 typedef struct ba_delta_chunk {
@@ -28,13 +39,12 @@ typedef struct ba_delta_chunk {
 } ba_delta_chunk;
 
 typedef struct ba_delta_kernel {
-    int strip_channels;
     /* Copies to and from f32 rows that lie `stride` apart. Loading pads each row with zeros. */
     void (*load)(const ba_matrix *from, float *to, ptrdiff_t stride);
     void (*store)(const ba_matrix *to, const float *from, ptrdiff_t stride);
     /* Normalises and scales a chunk that has been loaded, and turns its gates into decays. */
     void (*prepare)(const ba_delta_rule *p, const ba_delta_chunk *chunk);
-    /* Takes a strip of the state, (D, strip_channels), through a chunk. The strip's channels of the
+    /* Takes a strip of the state through a chunk. The strip's channels of the
      * values, in rows `stride` apart, become those of the output. */
     void (*advance)(const ba_delta_chunk *chunk, int dim, float *state, float *values,
                     ptrdiff_t stride);

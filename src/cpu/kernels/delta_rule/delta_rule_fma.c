@@ -6,7 +6,7 @@
 #include "cpu/kernels/common/softmax.h"
 #include "cpu/kernels/delta_rule/matrices.h"
 
-enum { VECS = 4, STRIP_CHANNELS = VECS * VEC };
+enum { COLUMNS = VEC == 16 ? 8 : 4 }; /* that share each load of q, k and the decay */
 
 /* It is exactly 0 from about -88 down, and finite for any gate but NaN. */
 INLINE vec decay_of(vec gate) {
@@ -40,58 +40,69 @@ static void with_isa(prepare_chunk)(const ba_delta_rule *p, const ba_delta_chunk
     }
 }
 
-/* The first token's prediction, with the sums in the order in which a pass makes the others. So no
- * bit depends on where a chunk or a call begins. */
-INLINE void predict(const float *state, const float *decayed_k, int dim, vec *predicted) {
+INLINE void store_sums(float *to, const vec *sums) {
     UNROLL
-    for (int v = 0; v < VECS; v++)
-        predicted[v] = vec_splat(0);
-    for (ptrdiff_t i = 0; i < dim; i++) {
+    for (int j = 0; j < COLUMNS; j += 4)
+        vec_sum4(to + j, sums[j], sums[j + 1], sums[j + 2], sums[j + 3]);
+}
+
+/* The first token's predictions, with the sums in the order in which a pass makes the others. So no
+ * bit depends on where a chunk or a call begins. */
+INLINE void predict(const ba_delta_chunk *c, int dim, const float *columns, float *predicted) {
+    vec sums[COLUMNS] = {0};
+    for (ptrdiff_t e = 0; e < dim; e += VEC) {
+        const vec k = vec_load(c->decayed_k + e);
         UNROLL
-        for (ptrdiff_t v = 0; v < VECS; v++)
-            predicted[v] = vec_fma(vec_load(state + i * STRIP_CHANNELS + v * VEC),
-                                   vec_splat(decayed_k[i]), predicted[v]);
+        for (ptrdiff_t j = 0; j < COLUMNS; j++)
+            sums[j] = vec_fma(vec_load(columns + j * c->stride + e), k, sums[j]);
     }
+    store_sums(predicted, sums);
+}
+
+INLINE void update(const ba_delta_chunk *c, int dim, ptrdiff_t token, const float *deltas,
+                   float *columns, float *out, float *predicted) {
+    const ptrdiff_t row = token * c->stride;
+    const float *q = c->q + row, *k = c->k + row, *decay = c->decay + row;
+    /* The last token's next prediction is not used. */
+    const float *next = c->decayed_k + (token + 1 < c->tokens ? row + c->stride : row);
+    vec delta[COLUMNS], out_sums[COLUMNS] = {0}, next_sums[COLUMNS] = {0};
+    UNROLL
+    for (int j = 0; j < COLUMNS; j++)
+        delta[j] = vec_splat(deltas[j]);
+    for (ptrdiff_t e = 0; e < dim; e += VEC) {
+        const vec own_decay = vec_load(decay + e), own_k = vec_load(k + e);
+        const vec own_q = vec_load(q + e), next_k = vec_load(next + e);
+        UNROLL
+        for (ptrdiff_t j = 0; j < COLUMNS; j++) {
+            float *at = columns + j * c->stride + e;
+            const vec x = vec_fma(own_k, delta[j], vec_mul(vec_load(at), own_decay));
+            vec_store(at, x);
+            out_sums[j] = vec_fma(x, own_q, out_sums[j]);
+            next_sums[j] = vec_fma(x, next_k, next_sums[j]);
+        }
+    }
+    store_sums(predicted, next_sums);
+    store_sums(out, out_sums);
 }
 
 static void with_isa(advance_strip)(const ba_delta_chunk *given, int dim, float *state,
                                     float *values, ptrdiff_t stride) {
     const ba_delta_chunk c = *given;
-    vec predicted[VECS];
-    predict(state, c.decayed_k, dim, predicted);
+    float predicted[BA_STRIP_CHANNELS];
+    for (ptrdiff_t j = 0; j < BA_STRIP_CHANNELS; j += COLUMNS)
+        predict(&c, dim, state + j * c.stride, predicted + j);
     for (ptrdiff_t token = 0; token < c.tokens; token++, values += stride) {
-        const ptrdiff_t row = token * c.stride;
-        const float *q = c.q + row, *k = c.k + row, *decay = c.decay + row;
-        /* The last token's next prediction is not used. */
-        const float *next = c.decayed_k + (token + 1 < c.tokens ? row + c.stride : row);
-        vec delta[VECS], out[VECS];
-        UNROLL
-        for (ptrdiff_t v = 0; v < VECS; v++) {
-            delta[v] = vec_mul(vec_sub(vec_load(values + v * VEC), predicted[v]),
-                               vec_splat(c.beta[token]));
-            out[v] = predicted[v] = vec_splat(0);
-        }
-#pragma GCC unroll 2
-        for (ptrdiff_t i = 0; i < dim; i++) {
-            const vec own_decay = vec_splat(decay[i]), own_k = vec_splat(k[i]);
-            const vec own_q = vec_splat(q[i]), next_k = vec_splat(next[i]);
+        for (ptrdiff_t j = 0; j < BA_STRIP_CHANNELS; j += COLUMNS) {
+            float deltas[COLUMNS];
             UNROLL
-            for (ptrdiff_t v = 0; v < VECS; v++) {
-                float *at = state + i * STRIP_CHANNELS + v * VEC;
-                const vec x = vec_fma(own_k, delta[v], vec_mul(vec_load(at), own_decay));
-                vec_store(at, x);
-                out[v] = vec_fma(x, own_q, out[v]);
-                predicted[v] = vec_fma(x, next_k, predicted[v]);
-            }
+            for (ptrdiff_t i = 0; i < COLUMNS; i++)
+                deltas[i] = (values[j + i] - predicted[j + i]) * c.beta[token];
+            update(&c, dim, token, deltas, state + j * c.stride, values + j, predicted + j);
         }
-        UNROLL
-        for (ptrdiff_t v = 0; v < VECS; v++)
-            vec_store(values + v * VEC, out[v]);
     }
 }
 
 const ba_delta_kernel table_for_isa(ba_delta_rule) = {
-    .strip_channels = STRIP_CHANNELS,
     .load = with_isa(load_matrix),
     .store = with_isa(store_matrix),
     .prepare = with_isa(prepare_chunk),

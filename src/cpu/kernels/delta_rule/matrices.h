@@ -1,5 +1,6 @@
 /* Copies a matrix of any type and strides to f32 and back. One whose columns lie together is
- * transposed in registers: ggml keeps its state so, and a convolution leaves its tokens so. */
+ * transposed in registers: a contiguous state is such a matrix, and so is a convolution's output.
+ */
 #ifndef BA_CPU_MATRICES_H
 #define BA_CPU_MATRICES_H
 
@@ -8,6 +9,18 @@
 
 INLINE char *element_at(const ba_matrix *m, ptrdiff_t row, ptrdiff_t column) {
     return m->at + (row * m->row_stride + column * m->column_stride);
+}
+
+INLINE void prefetch_ahead(const ba_matrix *m, ptrdiff_t row, ptrdiff_t column) {
+    prefetch_line((uintptr_t)m->at +
+                  (uintptr_t)(row * m->row_stride + column * m->column_stride + m->ahead));
+}
+
+INLINE void prefetch_square(const ba_matrix *m, int row, int column) {
+    if (row * ba_dtype_size(m->dtype) % 64) return;
+    UNROLL
+    for (int i = 0; i < VEC; i++)
+        prefetch_ahead(m, row, column + i);
 }
 
 INLINE bool is_transposed(const ba_matrix *m) {
@@ -24,6 +37,7 @@ INLINE void load_transposed(const ba_matrix *m, float *to, ptrdiff_t stride) {
         for (int row = 0; row < m->rows; row += VEC) {
             float square[VEC][VEC];
             const bool is_whole = is_whole_square(m, row, column);
+            prefetch_square(m, row, column);
             for (int i = 0; !is_whole && i < VEC; i++)
                 vec_store(square[i], column + i < m->columns
                                          ? load_elements(element_at(m, row, column + i),
@@ -41,6 +55,7 @@ INLINE void store_transposed(const ba_matrix *m, const float *from, ptrdiff_t st
         for (int row = 0; row < m->rows; row += VEC) {
             float square[VEC][VEC];
             const bool is_whole = is_whole_square(m, row, column);
+            prefetch_square(m, row, column);
             copy_transposed(is_whole ? element_at(m, row, column) : (char *)square,
                             is_whole ? m->column_stride : (ptrdiff_t)sizeof *square,
                             (const char *)(from + row * stride + column),
@@ -52,29 +67,57 @@ INLINE void store_transposed(const ba_matrix *m, const float *from, ptrdiff_t st
     }
 }
 
-static void with_isa(load_matrix)(const ba_matrix *given, float *to, ptrdiff_t stride) {
-    const ba_matrix m = *given;
-    if (is_transposed(&m)) {
-        load_transposed(&m, to, stride);
-        return;
-    }
-    for (int row = 0; row < m.rows; row++)
-        for (int column = 0; column < m.columns; column += VEC)
+INLINE void load_rows(ba_matrix m, float *to, ptrdiff_t stride, const int32_t dense_type) {
+    if (dense_type) m.dtype = dense_type, m.column_stride = ba_dtype_size(dense_type);
+    for (int row = 0; row < m.rows; row++) {
+        for (int column = 0; column < m.columns; column += VEC) {
+            prefetch_ahead(&m, row, column);
             vec_store(to + row * stride + column,
                       load_elements(element_at(&m, row, column), m.column_stride, m.dtype,
                                     m.columns - column));
+        }
+    }
+}
+
+INLINE void store_rows(ba_matrix m, const float *from, ptrdiff_t stride, const int32_t dense_type) {
+    if (dense_type) m.dtype = dense_type, m.column_stride = ba_dtype_size(dense_type);
+    for (int row = 0; row < m.rows; row++) {
+        for (int column = 0; column < m.columns; column += VEC) {
+            prefetch_ahead(&m, row, column);
+            store_elements(element_at(&m, row, column), m.column_stride, m.dtype,
+                           m.columns - column, vec_load(from + row * stride + column));
+        }
+    }
+}
+
+INLINE bool has_dense_floats(const ba_matrix *m) {
+    return m->dtype == BANDATTN_F32 && m->column_stride == sizeof(float);
+}
+
+/* The C library copies one block faster than vectors do, without reading the lines that it fills.
+ */
+static void with_isa(load_matrix)(const ba_matrix *given, float *to, ptrdiff_t stride) {
+    const ba_matrix m = *given;
+    if (ba_is_one_block(&m, stride))
+        memcpy(to, m.at, (size_t)(m.rows * m.row_stride));
+    else if (has_dense_floats(&m))
+        load_rows(m, to, stride, BANDATTN_F32);
+    else if (is_transposed(&m))
+        load_transposed(&m, to, stride);
+    else
+        load_rows(m, to, stride, 0);
 }
 
 static void with_isa(store_matrix)(const ba_matrix *given, const float *from, ptrdiff_t stride) {
     const ba_matrix m = *given;
-    if (is_transposed(&m)) {
+    if (ba_is_one_block(&m, stride))
+        memcpy(m.at, from, (size_t)(m.rows * m.row_stride));
+    else if (has_dense_floats(&m))
+        store_rows(m, from, stride, BANDATTN_F32);
+    else if (is_transposed(&m))
         store_transposed(&m, from, stride);
-        return;
-    }
-    for (int row = 0; row < m.rows; row++)
-        for (int column = 0; column < m.columns; column += VEC)
-            store_elements(element_at(&m, row, column), m.column_stride, m.dtype,
-                           m.columns - column, vec_load(from + row * stride + column));
+    else
+        store_rows(m, from, stride, 0);
 }
 
 #endif
