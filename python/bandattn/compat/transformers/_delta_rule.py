@@ -39,7 +39,7 @@ def _run_rule(
     if torch.compiler.is_compiling() or not _is_asked_for.get():
         return original(*arguments, **keywords)
     given = dict(zip(names, arguments, strict=False)) | keywords
-    q, k, v, gate, beta = tensors = [given[name] for name in names[:5]]
+    q, k, v, gate, beta = tensors = [given[name] for name in DELTA_RULE_PARAMETERS[:5]]
     state = given.get("initial_state")
     # The layer's convolution cannot keep packed sequences apart either, so transformers refuses.
     is_packed = given.get("cu_seqlens") is not None or given.get("seq_idx") is not None
@@ -96,8 +96,16 @@ def take_delta_rules(module_name: str) -> None:
     if module is None or not module_name.startswith("transformers."):
         return
     for name in DELTA_RULES & vars(module).keys():
-        names = list(inspect.signature(getattr(module, name)).parameters)
-        if [x for x in names if x != "chunk_size"] == DELTA_RULE_PARAMETERS:
+        # With the `kernels` package, it is the only instance of a class, which pickles find by name.
+        rule = getattr(module, name)
+        is_module = isinstance(rule, Module)
+        function = inspect.getclosurevars(rule.forward).nonlocals.get("func") if is_module else rule
+        names = list(inspect.signature(function).parameters) if callable(function) else []
+        if [x for x in names if x != "chunk_size"] != DELTA_RULE_PARAMETERS:
+            continue
+        if is_module:
+            wrap(type(rule), "forward", partial(_run_rule, ["self", *names]))
+        else:
             wrap(module, name, partial(_run_rule, names))
     for kind in list(vars(module).values()):
         if isinstance(kind, type) and kind.__module__ == module_name and _calls_a_delta_rule(kind):
