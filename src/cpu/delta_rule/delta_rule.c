@@ -155,6 +155,21 @@ static void store_strip(const worker *w, const task *t, int column, int64_t left
 
 /* ---- Tasks ---- */
 
+/* Each strip prefetches its share of the next chunk's rows. */
+static void advance_strip(const worker *w, const task *t, int64_t token, int column, float *strip) {
+    const ba_delta_rule *p = w->p;
+    const ba_view *const views[BA_PREFETCHED_ROWS] = {&p->q, &p->k, &p->v, &p->out};
+    ba_delta_prefetch ahead;
+    for (int n = 0; n < BA_PREFETCHED_ROWS; n++) {
+        const char *row =
+            n < 2 ? ba_at(views[n], t->sequence, token, ba_key_head_of(p, t->head), column % p->dim)
+                  : ba_at(views[n], t->sequence, token, t->head, t->first_channel + column);
+        ahead.strides[n] = (uintptr_t)views[n]->stride[1];
+        ahead.rows[n] = (uintptr_t)row + CHUNK_TOKENS * ahead.strides[n];
+    }
+    w->kernel->advance(&w->chunk, p->dim, strip, w->values + column, w->value_stride, &ahead);
+}
+
 /* A strip is loaded just before its first chunk, and stored just after its last. So a single token
  * passes over the state once, in L1. An empty sequence has one empty chunk. */
 static void run_sequence(worker *w, const task *t) {
@@ -169,9 +184,7 @@ static void run_sequence(worker *w, const task *t) {
         for (int column = 0; column < t->channels; column += BA_STRIP_CHANNELS) {
             float *strip = home_of_strip(w, t, column, ba_range_size(tokens));
             if (token == tokens.lo) load_strip(w, t, column, strip);
-            if (count)
-                w->kernel->advance(&w->chunk, w->p->dim, strip, w->values + column,
-                                   w->value_stride);
+            if (count) advance_strip(w, t, token, column, strip);
             store_strip(w, t, column, left - count, strip);
         }
         if (count) store_chunk(w, t, token);

@@ -17,8 +17,7 @@ typedef struct ba_matrix {
     int32_t dtype;
     int rows, columns;
     ptrdiff_t row_stride, column_stride;
-    /* Each vector that is copied prefetches the line so many bytes further on. The hardware does
-     * not follow these orders of access. */
+    /* A copy that transposes prefetches so many bytes ahead, since the hardware does not. */
     ptrdiff_t ahead;
 } ba_matrix;
 
@@ -38,6 +37,12 @@ typedef struct ba_delta_chunk {
     float *beta, *head_gates;
 } ba_delta_chunk;
 
+/* What to prefetch while a strip advances: two lines of each of these rows for each token. */
+enum { BA_PREFETCHED_ROWS = 4 };
+typedef struct ba_delta_prefetch {
+    uintptr_t rows[BA_PREFETCHED_ROWS], strides[BA_PREFETCHED_ROWS];
+} ba_delta_prefetch;
+
 typedef struct ba_delta_kernel {
     /* Copies to and from f32 rows that lie `stride` apart. Loading pads each row with zeros. */
     void (*load)(const ba_matrix *from, float *to, ptrdiff_t stride);
@@ -47,7 +52,7 @@ typedef struct ba_delta_kernel {
     /* Takes a strip of the state through a chunk. The strip's channels of the
      * values, in rows `stride` apart, become those of the output. */
     void (*advance)(const ba_delta_chunk *chunk, int dim, float *state, float *values,
-                    ptrdiff_t stride);
+                    ptrdiff_t stride, const ba_delta_prefetch *ahead);
 } ba_delta_kernel;
 
 extern const ba_delta_kernel ba_delta_rule_portable, ba_delta_rule_avx2, ba_delta_rule_avx512,

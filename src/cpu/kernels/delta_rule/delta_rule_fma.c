@@ -86,12 +86,17 @@ INLINE void update(const ba_delta_chunk *c, int dim, ptrdiff_t token, const floa
 }
 
 static void with_isa(advance_strip)(const ba_delta_chunk *given, int dim, float *state,
-                                    float *values, ptrdiff_t stride) {
+                                    float *values, ptrdiff_t stride,
+                                    const ba_delta_prefetch *ahead) {
     const ba_delta_chunk c = *given;
     float predicted[BA_STRIP_CHANNELS];
     for (ptrdiff_t j = 0; j < BA_STRIP_CHANNELS; j += COLUMNS)
         predict(&c, dim, state + j * c.stride, predicted + j);
     for (ptrdiff_t token = 0; token < c.tokens; token++, values += stride) {
+        UNROLL
+        for (int n = 0; n < 2 * BA_PREFETCHED_ROWS; n++)
+            prefetch_line(ahead->rows[n / 2] + (uintptr_t)token * ahead->strides[n / 2] +
+                          (uintptr_t)(n % 2 * 64));
         for (ptrdiff_t j = 0; j < BA_STRIP_CHANNELS; j += COLUMNS) {
             float deltas[COLUMNS];
             UNROLL

@@ -11,16 +11,12 @@ INLINE char *element_at(const ba_matrix *m, ptrdiff_t row, ptrdiff_t column) {
     return m->at + (row * m->row_stride + column * m->column_stride);
 }
 
-INLINE void prefetch_ahead(const ba_matrix *m, ptrdiff_t row, ptrdiff_t column) {
-    prefetch_line((uintptr_t)m->at +
-                  (uintptr_t)(row * m->row_stride + column * m->column_stride + m->ahead));
-}
-
 INLINE void prefetch_square(const ba_matrix *m, int row, int column) {
     if (row * ba_dtype_size(m->dtype) % 64) return;
     UNROLL
-    for (int i = 0; i < VEC; i++)
-        prefetch_ahead(m, row, column + i);
+    for (ptrdiff_t i = 0; i < VEC; i++)
+        prefetch_line((uintptr_t)element_at(m, row, column) +
+                      (uintptr_t)(i * m->column_stride + m->ahead));
 }
 
 INLINE bool is_transposed(const ba_matrix *m) {
@@ -71,7 +67,6 @@ INLINE void load_rows(ba_matrix m, float *to, ptrdiff_t stride, const int32_t de
     if (dense_type) m.dtype = dense_type, m.column_stride = ba_dtype_size(dense_type);
     for (int row = 0; row < m.rows; row++) {
         for (int column = 0; column < m.columns; column += VEC) {
-            prefetch_ahead(&m, row, column);
             vec_store(to + row * stride + column,
                       load_elements(element_at(&m, row, column), m.column_stride, m.dtype,
                                     m.columns - column));
@@ -83,7 +78,6 @@ INLINE void store_rows(ba_matrix m, const float *from, ptrdiff_t stride, const i
     if (dense_type) m.dtype = dense_type, m.column_stride = ba_dtype_size(dense_type);
     for (int row = 0; row < m.rows; row++) {
         for (int column = 0; column < m.columns; column += VEC) {
-            prefetch_ahead(&m, row, column);
             store_elements(element_at(&m, row, column), m.column_stride, m.dtype,
                            m.columns - column, vec_load(from + row * stride + column));
         }
