@@ -155,17 +155,23 @@ static void store_strip(const worker *w, const task *t, int column, int64_t left
 
 /* ---- Tasks ---- */
 
-/* Each strip prefetches its share of the next chunk's rows. */
+/* Each strip prefetches its share of the next chunk's rows. In the first chunk, it also prefetches
+ * the next strip of the old state. */
 static void advance_strip(const worker *w, const task *t, int64_t token, int column, float *strip) {
     const ba_delta_rule *p = w->p;
     const ba_view *const views[BA_PREFETCHED_ROWS] = {&p->q, &p->k, &p->v, &p->out};
-    ba_delta_prefetch ahead;
+    ba_delta_prefetch ahead = {.strip = 0};
     for (int n = 0; n < BA_PREFETCHED_ROWS; n++) {
         const char *row =
             n < 2 ? ba_at(views[n], t->sequence, token, ba_key_head_of(p, t->head), column % p->dim)
                   : ba_at(views[n], t->sequence, token, t->head, t->first_channel + column);
         ahead.strides[n] = (uintptr_t)views[n]->stride[1];
         ahead.rows[n] = (uintptr_t)row + CHUNK_TOKENS * ahead.strides[n];
+    }
+    const bool has_next = p->state.dtype && column + BA_STRIP_CHANNELS < t->channels;
+    if (has_next && token == ba_tokens_of(&p->tokens, t->sequence).lo) {
+        const ba_matrix next = strip_of(w, &p->state, t->sequence, t, column + BA_STRIP_CHANNELS);
+        if (ba_is_one_block(&next, w->chunk.stride)) ahead.strip = (uintptr_t)next.at;
     }
     w->kernel->advance(&w->chunk, p->dim, strip, w->values + column, w->value_stride, &ahead);
 }

@@ -37,10 +37,12 @@ typedef struct ba_delta_chunk {
     float *beta, *head_gates;
 } ba_delta_chunk;
 
-/* What to prefetch while a strip advances: two lines of each of these rows for each token. */
+/* What to prefetch while a strip advances: two lines of each of these rows for each token, and
+ * with the first token a whole strip, unless that is 0. */
 enum { BA_PREFETCHED_ROWS = 4 };
 typedef struct ba_delta_prefetch {
     uintptr_t rows[BA_PREFETCHED_ROWS], strides[BA_PREFETCHED_ROWS];
+    uintptr_t strip;
 } ba_delta_prefetch;
 
 typedef struct ba_delta_kernel {

@@ -60,7 +60,8 @@ INLINE void predict(const ba_delta_chunk *c, int dim, const float *columns, floa
 }
 
 INLINE void update(const ba_delta_chunk *c, int dim, ptrdiff_t token, const float *deltas,
-                   float *columns, float *out, float *predicted) {
+                   float *columns, float *out, float *predicted, uintptr_t ahead,
+                   const bool prefetches) {
     const ptrdiff_t row = token * c->stride;
     const float *q = c->q + row, *k = c->k + row, *decay = c->decay + row;
     /* The last token's next prediction is not used. */
@@ -69,9 +70,13 @@ INLINE void update(const ba_delta_chunk *c, int dim, ptrdiff_t token, const floa
     UNROLL
     for (int j = 0; j < COLUMNS; j++)
         delta[j] = vec_splat(deltas[j]);
+#pragma GCC unroll 2
     for (ptrdiff_t e = 0; e < dim; e += VEC) {
         const vec own_decay = vec_load(decay + e), own_k = vec_load(k + e);
         const vec own_q = vec_load(q + e), next_k = vec_load(next + e);
+        UNROLL
+        for (int line = 0; prefetches && line < COLUMNS * VEC / 16; line++, ahead += 64)
+            prefetch_line(ahead);
         UNROLL
         for (ptrdiff_t j = 0; j < COLUMNS; j++) {
             float *at = columns + j * c->stride + e;
@@ -98,11 +103,15 @@ static void with_isa(advance_strip)(const ba_delta_chunk *given, int dim, float 
             prefetch_line(ahead->rows[n / 2] + (uintptr_t)token * ahead->strides[n / 2] +
                           (uintptr_t)(n % 2 * 64));
         for (ptrdiff_t j = 0; j < BA_STRIP_CHANNELS; j += COLUMNS) {
-            float deltas[COLUMNS];
+            float deltas[COLUMNS], *columns = state + j * c.stride;
             UNROLL
             for (ptrdiff_t i = 0; i < COLUMNS; i++)
                 deltas[i] = (values[j + i] - predicted[j + i]) * c.beta[token];
-            update(&c, dim, token, deltas, state + j * c.stride, values + j, predicted + j);
+            if (ahead->strip && !token)
+                update(&c, dim, token, deltas, columns, values + j, predicted + j,
+                       ahead->strip + (uintptr_t)(j * c.stride) * sizeof(float), true);
+            else
+                update(&c, dim, token, deltas, columns, values + j, predicted + j, 0, false);
         }
     }
 }
