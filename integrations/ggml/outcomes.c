@@ -6,9 +6,9 @@
 
 void ba_ggml_count_taken(ba_operator which, const bandattn_context *context) {
     bandattn_info info = BANDATTN_INFO_INIT;
-    ba_current_tally()->ggml_operators[which]++;
-    if (ba_count_taken(BA_HOST_GGML) && !bandattn_get_info(context, &info, NULL))
-        ba_ggml_announce(BA_GGML_TAKEN, info.isa_name);
+    ba_count_taken(BA_HOST_GGML);
+    if (!ba_current_tally()->ggml_operators[which]++ && !bandattn_get_info(context, &info, NULL))
+        ba_ggml_announce_running(which, info.isa_name);
 }
 
 void ba_ggml_count_left(ba_ggml_outcome outcome, const char *detail) {

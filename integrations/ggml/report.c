@@ -50,12 +50,16 @@ static void say(ba_line *l) {
     (void)fflush(stderr);
 }
 
+void ba_ggml_announce_running(ba_operator which, const char *kernels) {
+    ba_line l = {"bandattn: "};
+    ba_add_text(&l, "version " BANDATTN_VERSION " is running %s, with its %s kernels",
+                ba_operator_name(which), kernels);
+    say(&l);
+}
+
 void ba_ggml_announce(ba_ggml_outcome outcome, const char *detail) {
     ba_line l = {"bandattn: "};
-    if (outcome == BA_GGML_TAKEN)
-        ba_add_text(&l, "version " BANDATTN_VERSION " is running attention, with its %s kernels",
-                    detail);
-    else if (outcome == BA_GGML_UNRECOGNISED)
+    if (outcome == BA_GGML_UNRECOGNISED)
         ba_add_text(
             &l,
             "this ggml is not recognised and keeps its attention: %s. llama.cpp b6191 to b9222, "
@@ -92,6 +96,9 @@ void ba_ggml_describe(const ba_tally *t, ba_line *l) {
         ba_add_text(&cause, "Either no model ran on the CPU, or flash attention is off: %s",
                     how_to_turn_on(t));
     ba_add_closing_line(l, t, seen ? cause.text : NULL);
+    const bool took_others = t->ggml_operators[BA_INDEXER] || t->ggml_operators[BA_DELTA_RULE];
+    if (took_others && !t->ggml_operators[BA_ATTENTION] && seen & BA_GGML_PLAIN_ATTENTION)
+        ba_add_text(l, "%s %s.", l->text[strlen(l->text) - 1] == '.' ? "" : ".", cause.text);
 }
 
 void ba_ggml_report(const ba_tally *t) {

@@ -10,7 +10,8 @@ const char *ba_ggml_reason(ba_ggml_outcome outcome);
 /* For a tally's `ggml_program`. */
 unsigned ba_ggml_this_program(void);
 
-/* `detail` names the kernels of a call that is taken, or adds to the reason, or is NULL. */
+/* As outcomes.h says. */
+void ba_ggml_announce_running(ba_operator which, const char *kernels);
 void ba_ggml_announce(ba_ggml_outcome outcome, const char *detail);
 void ba_ggml_announce_plain_attention(const ba_tally *t);
 void ba_ggml_announce_stray_file(void);

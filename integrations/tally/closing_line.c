@@ -16,6 +16,11 @@ static const struct {
                                               "CPU ran attention that the plug-in knows"},
 };
 
+const char *ba_operator_name(ba_operator which) {
+    static const char *const names[BA_OPERATORS] = {"attention", "the indexer", "the delta rule"};
+    return names[which];
+}
+
 void ba_add_text(ba_line *l, const char *format, ...) {
     const size_t length = strlen(l->text);
     va_list arguments;
@@ -67,11 +72,9 @@ static void add_counts(ba_line *l, const ba_tally *t, bool has_ggml) {
                     (uint64_t)t->hosts[named[n]].left, hosts[named[n]].name);
         add_reasons(l, &t->hosts[named[n]]);
     }
-    static const char *const operators[BA_OPERATORS] = {
-        [BA_INDEXER] = "indexer", [BA_DELTA_RULE] = "delta rule"};
     for (int n = BA_ATTENTION + 1; n < BA_OPERATORS; n++)
         if (t->ggml_operators[n])
-            ba_add_text(l, "; the %s made %" PRIu64 " of our calls", operators[n],
+            ba_add_text(l, "; %s made %" PRIu64 " of our calls", ba_operator_name((ba_operator)n),
                         (uint64_t)t->ggml_operators[n]);
     if (totals.taken) ba_add_text(l, "; ours ran for %.3f s", (double)totals.nanoseconds * 1e-9);
 }

@@ -11,6 +11,8 @@ typedef struct ba_line {
 
 __attribute__((format(printf, 2, 3))) void ba_add_text(ba_line *l, const char *format, ...);
 
+const char *ba_operator_name(ba_operator which);
+
 typedef struct ba_totals {
     uint64_t taken, left;
     int64_t nanoseconds;

@@ -80,7 +80,7 @@ static bool add_remark(ba_remark *list, const char *text, const char *detail) {
     return false;
 }
 
-bool ba_count_taken(ba_host host) { return ba_current_tally()->hosts[host].taken++ == 0; }
+void ba_count_taken(ba_host host) { ba_current_tally()->hosts[host].taken++; }
 
 bool ba_count_left(ba_host host, const char *reason, const char *detail) {
     ba_host_tally *t = &ba_current_tally()->hosts[host];

@@ -46,8 +46,9 @@ const ba_tally *ba_own_tally(void);
 ba_tally *ba_map_tally(const char *folder);
 void ba_unmap_tally(ba_tally *t);
 
-/* Both return true for the first call of its kind. `detail` may be NULL, and the first is kept. */
-bool ba_count_taken(ba_host host);
+void ba_count_taken(ba_host host);
+
+/* Returns true for the first call with this reason. `detail` may be NULL, and the first is kept. */
 bool ba_count_left(ba_host host, const char *reason, const char *detail);
 
 int64_t ba_nanoseconds_now(void);

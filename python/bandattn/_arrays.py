@@ -2,7 +2,7 @@
 tensor has imported it already."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -49,6 +49,18 @@ def refuse_tangents(values: Iterable[Any]) -> None:
     for value in values if in_forward_mode() else ():
         if _is_tensor(value) and torch.autograd.forward_ad.unpack_dual(value).tangent is not None:
             raise NotImplementedError(FORWARD_MODE)
+
+
+def refuse_unseen(name: str, values: Collection[Any]) -> None:
+    """For a function that is no torch operator. A tracer would silently leave it out of its graph,
+    whereas `torch.compile` breaks the graph and runs it."""
+    refuse_tangents(values)
+    if not any(map(_is_tensor, values)) or sys.modules["torch"].compiler.is_compiling():
+        return
+    if _torch_private().is_recorded():
+        raise NotImplementedError(
+            f"{name} cannot be traced into a graph: call it outside the trace"
+        )
 
 
 def needs_operator(first: object, arguments: Iterable[object]) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from . import _core
 from ._arguments import convert
-from ._arrays import empty, lse_shape, needs_operator, random_seed, refuse_tangents, require_arrays
+from ._arrays import empty, lse_shape, needs_operator, random_seed, refuse_unseen, require_arrays
 from ._calls import forward
 from ._types import (
     Alignment,
@@ -251,7 +251,7 @@ def weights(q: Array, k: AnyArray, *, scores: bool = False, **options: Unpack[Op
     and for packed queries it is (H, T, Sk). It has no gradient.
     """
     require_arrays({"q": q, "k": k}, "q", "k")
-    refuse_tangents([q, k, *options.values()])
+    refuse_unseen("weights", [q, k, *options.values()])
     if options.get("dropout") and options.get("seed") is None:
         options["seed"] = random_seed(q)
     dtype = "float64" if q.itemsize == 8 else "float32"
@@ -272,7 +272,9 @@ def key_count(k: Any, arguments: dict[str, Any]) -> int:
         counts = np.diff(np.ravel(np.asarray(starts)))
     else:
         counts = np.array(k.shape[1:2])
-    return int(np.max(counts, initial=0))
+    most = int(np.max(counts, initial=0))
+    is_possible = most <= (k.shape[0] if k.ndim == 3 else 2**31)
+    return most if is_possible else 0  # the library then names the length that is wrong
 
 
 def compat_attention(q: Any, k: Any, v: Any, **options: Any) -> Any:

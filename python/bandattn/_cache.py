@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from . import _core
 from ._arguments import convert
-from ._arrays import empty, mark_written, refuse_tangents, require_arrays
+from ._arrays import empty, mark_written, refuse_unseen, require_arrays
 from ._calls import with_device
 from ._formats import channels, prepare_scale
 from ._types import AnyArray, Array, BlockFormat, PerSequence, Scale, Values
@@ -54,7 +54,7 @@ def append(
         compute_v_scale: The same for `v_scale`.
     """
     arguments = dict(locals())
-    refuse_tangents(arguments.values())
+    refuse_unseen("append", arguments.values())
     require_arrays(arguments, "k_cache", "k")
     if v is not None or v_cache is not None:
         require_arrays(arguments, "v_cache", "v")
@@ -84,7 +84,7 @@ def dequantize(
         out: Where to write the result, in any float type.
     """
     arguments = dict(locals())
-    refuse_tangents(arguments.values())
+    refuse_unseen("dequantize", arguments.values())
     require_arrays(arguments, "cache")
     if out is not None:
         require_arrays(arguments, "out")
@@ -120,7 +120,7 @@ def rotary(
         out: Where to write the result. It may be `x`.
     """
     arguments = dict(locals())
-    refuse_tangents(arguments.values())
+    refuse_unseen("rotary", arguments.values())
     require_arrays(arguments, "x", "cos", "sin")
     if out is not None:
         require_arrays(arguments, "out")

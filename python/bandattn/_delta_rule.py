@@ -4,7 +4,7 @@ from typing import Any
 
 from . import _core
 from ._arguments import convert
-from ._arrays import empty, mark_written, refuse_gpu, refuse_tangents, require_arrays
+from ._arrays import empty, mark_written, refuse_gpu, refuse_unseen, require_arrays
 from ._calls import count_call
 from ._types import AnyArray, Array, Values
 
@@ -54,12 +54,23 @@ def delta_rule(
     Returns:
         The output, in v's shape and in q's type and library, and the state after the last token.
     """
-    arguments = dict(locals())
-    del arguments["reference"]
+    # Not locals(), to which torch.compile adds its own.
+    arguments = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "gate": gate,
+        "beta": beta,
+        "state": state,
+        "scale": scale,
+        "cu_seqlens": cu_seqlens,
+        "normalize": normalize,
+        "state_out": state_out,
+    }
     require_arrays(arguments, "q", "k", "v", "gate", "beta")
     require_arrays(arguments, *(x for x in ("state", "state_out") if arguments[x] is not None))
     refuse_gpu("the delta rule", q)
-    refuse_tangents(arguments.values())
+    refuse_unseen("the delta rule", arguments.values())
     converted, wide = convert(arguments), "float64" if reference else None
     out: Array = empty(q, v.shape, wide)
     if state_out is None:

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 from . import _core
 from ._arguments import convert
-from ._arrays import empty, refuse_gpu, refuse_tangents, require_arrays
+from ._arrays import empty, refuse_gpu, refuse_unseen, require_arrays
 from ._attention import key_count
 from ._calls import count_call
 from ._types import AnyArray, Array, IndexerOptions
@@ -15,7 +15,7 @@ def _prepare(q: Any, k: Any, weights: Any, options: IndexerOptions) -> dict[str,
     arguments = {"q": q, "k": k, "weights": weights}
     require_arrays(arguments, *arguments)
     refuse_gpu("the indexer", q)
-    refuse_tangents([*arguments.values(), *options.values()])
+    refuse_unseen("the indexer", [*arguments.values(), *options.values()])
     return convert({**arguments, **options})
 
 
@@ -81,7 +81,7 @@ def score_keys(
     """The scores by which `select_keys` chooses, with -inf for a hidden key.
 
     They are (B, Hk, Sq, Sk) or (Hk, T, Sk) in float32, or from the reference in float64. The last
-    axis counts `j - kv_origin`.
+    axis counts `j - kv_origin`. Where the keys are not dense, it is as long as the longest sequence.
     """
     arguments = _prepare(q, k, weights, options)
     shape = *_rows(q, k), key_count(k, arguments)

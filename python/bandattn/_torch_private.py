@@ -1,5 +1,6 @@
 """Every private name of PyTorch that bandattn uses. None has a public equivalent."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,12 @@ def has_saved_tensor_hooks() -> bool:
 def is_intercepted() -> bool:
     """Whether a dispatch mode, a transform or a tracer must see each operator."""
     return bool(count_dispatch_modes()) or in_transform() or in_forward_mode() or is_tracing()
+
+
+def is_recorded() -> bool:
+    """Whether a tracer is making a graph of the operators that run."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return is_tracing() or (proxies is not None and proxies.get_proxy_mode() is not None)
 
 
 def shares_memory(tensor: torch.Tensor) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from ggml.calls import MXFP4, TYPES, random_call, stored
+from ggml.calls import MXFP4, TYPES, numbers, random_call, stored
 from ggml.drivers import BUILD, PLUG_IN, assert_same_bits, run, run_command, took_all
 
 INDEXER, DELTA_RULE = 1, 2
@@ -74,13 +74,23 @@ def copied(calls, folder):
     return run_command(calls, [BUILD / "driver_linked_registry"], [folder], {})
 
 
+def tolerance(call, wanted):
+    """The indexer's terms cancel, so there it is two roundings of the sum of their sizes."""
+    if call.operation == DELTA_RULE:
+        return 2e-6 * np.nanmax(np.abs(wanted))
+    q, k, weights, *_ = call.sources
+    sizes = np.einsum("bihd,bjd,bih->bij", abs(q), abs(numbers(k)[:, :, 0]), abs(weights[:, 0]))
+    return 2 * np.finfo(np.float32).eps * sizes.max()
+
+
 def test_the_results_are_ggmls_by_both_ways(tmp_path):
     """A state that ggml does not write stays NaN, and a hidden key scores -inf."""
     ours, theirs = run(CALLS), run(CALLS[:-1], preload=False)
     assert ours.closing == CLOSING
-    for got, wanted in zip(ours.outputs[:-1], theirs.outputs, strict=True):
-        size = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-        np.testing.assert_allclose(got, wanted, rtol=0, atol=2e-6 * size)
+    for name in "attention", "the indexer", "the delta rule":
+        assert ours.stderr.count(f" is running {name}, ") == 1
+    for call, got, wanted in zip(CALLS[:-1], ours.outputs, theirs.outputs, strict=False):
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance(call, wanted))
     through_the_file = copied(CALLS, tmp_path)
     assert through_the_file.closing == CLOSING
     assert_same_bits(through_the_file.outputs, ours.outputs)

@@ -77,3 +77,8 @@ def test_refusals(change, error, words):
     arguments = dict(zip(("q", "k", "weights"), problem(), strict=True)) | {"top": 3} | change
     with pytest.raises(error, match=words):
         bandattn.select_keys(**arguments)
+
+
+def test_an_impossible_length_is_refused_before_the_scores_are_allocated():
+    with pytest.raises(ValueError, match="kv_len is 35184372088832"):
+        bandattn.score_keys(*problem(), ring=True, kv_len=2**45)
