@@ -55,8 +55,8 @@ def _runner(context: pointer, node: pointer, threads: int, use_ref: bool = False
 
 
 def operators(name: str, calls: list[list[Tensor]], *options: Any) -> list[tuple[Run, Run]]:
-    """A node for each list of inputs, run as usual and on ggml's reference path. The nodes share one
-    output, which is at most twice the size of the inputs."""
+    """A node for each list of inputs, run as usual and on ggml's reference path. The nodes share
+    one output, which is at most twice the size of the inputs."""
     runs, output = [], None
     for inputs in calls:
         context = _call("init", _Arena(3 * sum(x.nbytes for x in inputs) + (1 << 20), None, False))

@@ -1,4 +1,4 @@
-"""The indexer of a sparse model, which scores the keys and chooses those that a query attends to."""
+"""The indexer of a sparse model, which scores the keys and chooses the best for each query."""
 
 from operator import index
 from typing import Any, Unpack
@@ -81,7 +81,7 @@ def score_keys(
     """The scores by which `select_keys` chooses, with -inf for a hidden key.
 
     They are (B, Hk, Sq, Sk) or (Hk, T, Sk) in float32, or from the reference in float64. The last
-    axis counts `j - kv_origin`. Where the keys are not dense, it is as long as the longest sequence.
+    axis counts `j - kv_origin`. Where the keys are not dense, it fits the longest sequence.
     """
     arguments = _prepare(q, k, weights, options)
     shape = *_rows(q, k), key_count(k, arguments)

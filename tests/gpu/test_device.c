@@ -216,6 +216,18 @@ static void key_blocks_are_refused(void) {
     CHECK_REFUSED(&c, BANDATTN_UNSUPPORTED, "key_blocks is set: only the CPU has it");
 }
 
+static void the_indexer_and_the_delta_rule_are_refused(void) {
+    const bandattn_indexer_args indexer = BANDATTN_INDEXER_ARGS_INIT;
+    const bandattn_delta_rule_args rule = BANDATTN_DELTA_RULE_ARGS_INIT;
+    bandattn_error error = {""};
+    CHECK(bandattn_indexer(test_context, &indexer, &error) == BANDATTN_UNSUPPORTED &&
+              strstr(error.message, "the indexer runs only on the CPU"),
+          "\"%s\"", error.message);
+    CHECK(bandattn_delta_rule(test_context, &rule, &error) == BANDATTN_UNSUPPORTED &&
+              strstr(error.message, "the delta rule runs only on the CPU"),
+          "\"%s\"", error.message);
+}
+
 /* Device 1 of the emulator has no matrix instructions. On hardware it is another GPU, if there is
  * one. */
 static void another_device(void) {
@@ -241,6 +253,7 @@ int main(void) {
                           TEST(the_most_parts_of_a_merge),
                           TEST(what_the_host_knows_is_still_checked),
                           TEST(key_blocks_are_refused),
+                          TEST(the_indexer_and_the_delta_rule_are_refused),
                           TEST(another_device)};
     return run_on_every_kernel(tests, COUNT(tests));
 }

@@ -96,7 +96,7 @@ def take_delta_rules(module_name: str) -> None:
     if module is None or not module_name.startswith("transformers."):
         return
     for name in DELTA_RULES & vars(module).keys():
-        # With the `kernels` package, it is the only instance of a class, which pickles find by name.
+        # With the `kernels` package, it is the one instance of a class. Pickles find it by name.
         rule = getattr(module, name)
         is_module = isinstance(rule, Module)
         function = inspect.getclosurevars(rule.forward).nonlocals.get("func") if is_module else rule
