@@ -51,8 +51,8 @@ typedef struct ba_delta_kernel {
     void (*store)(const ba_matrix *to, const float *from, ptrdiff_t stride);
     /* Normalises and scales a chunk that has been loaded, and turns its gates into decays. */
     void (*prepare)(const ba_delta_rule *p, const ba_delta_chunk *chunk);
-    /* Takes a strip of the state through a chunk. The strip's channels of the
-     * values, in rows `stride` apart, become those of the output. */
+    /* Takes a strip of the state through a chunk. The strip's channels of the values, in rows
+     * `stride` apart, become those of the output. */
     void (*advance)(const ba_delta_chunk *chunk, int dim, float *state, float *values,
                     ptrdiff_t stride, const ba_delta_prefetch *ahead);
 } ba_delta_kernel;
