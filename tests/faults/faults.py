@@ -105,9 +105,9 @@ FAULTS = [
     Fault(
         "decode_merge_reuses_factors",
         AVX2,
-        "decode_template.h",
-        "if (row % VEC == 0) {",
-        "if (row == 0) {",
+        "row_softmax.h",
+        "if (row % VEC) return;",
+        "if (row) return;",
     ),
     Fault(
         "decode_store_in_order_of_keys",
@@ -191,7 +191,7 @@ FAULTS = [
         "mla_values_take_scale_of_keys",
         COMMON,
         "tile_rows.c",
-        " && same_view(&p->v_scale, &p->k_scale)",
+        " && ba_same_view(&p->v_scale, &p->k_scale)",
         "",
     ),
     Fault(
