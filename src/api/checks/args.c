@@ -1,7 +1,5 @@
 #include "api/checks/args.h"
 
-#include <float.h>
-
 #include "api/checks/band.h"
 #include "api/checks/cache.h"
 #include "api/checks/form.h"
@@ -244,12 +242,10 @@ static bandattn_status check_forms(const bandattn_args *a, ba_problem *p, bandat
     return BANDATTN_OK;
 }
 
-static bool fits_f32(double x) { return fabs(x) <= FLT_MAX; }
-
 static __attribute__((noinline)) bandattn_status
 check_numbers(const bandattn_args *a, ba_problem *p, bandattn_error *error) {
     BA_TRY(ba_check_scale(a->scale, p->dim, &p->scale, error));
-    if (!fits_f32(a->softcap) || a->softcap < 0)
+    if (!ba_fits_f32(a->softcap) || a->softcap < 0)
         return BA_BAD_VALUE("softcap is %g: it must be positive and finite in f32", a->softcap);
     if (!(a->dropout >= 0 && a->dropout <= 1))
         return BA_BAD_VALUE("dropout is %g: it must be 0 to 1", a->dropout);
@@ -258,7 +254,7 @@ check_numbers(const bandattn_args *a, ba_problem *p, bandattn_error *error) {
 
     for (int64_t i = 0; p->slopes.dtype && !p->on_device && i < p->batch * p->heads; i++) {
         const double slope = ba_real_at(&p->slopes, i / p->heads, i % p->heads);
-        if (!fits_f32(slope))
+        if (!ba_fits_f32(slope))
             return BA_BAD_VALUE("alibi_slopes is %g for head " I64 ": it must be finite in f32",
                                 slope, i % p->heads);
     }

@@ -1,6 +1,5 @@
 #include "api/checks/number.h"
 
-#include <float.h>
 #include <stdio.h>
 
 bandattn_status ba_check_int(const char *name, bandattn_int number, bandattn_error *error) {
@@ -45,7 +44,7 @@ bandattn_status ba_check_scale(bandattn_real given, int32_t dim, double *scale,
                                bandattn_error *error) {
     if (given.value != 0 && !given.given)
         return BA_BAD_VALUE("scale has the value %g but `given` is 0: set both", given.value);
-    if (!(fabs(given.value) <= FLT_MAX))
+    if (!ba_fits_f32(given.value))
         return BA_BAD_VALUE("scale is %g: it must be finite in f32", given.value);
     *scale = given.given ? given.value : 1 / sqrt(dim);
     return BANDATTN_OK;

@@ -2,8 +2,12 @@
 #ifndef BA_API_CHECKS_NUMBER_H
 #define BA_API_CHECKS_NUMBER_H
 
+#include <float.h>
+
 #include "api/checks/tensor.h"
 #include "core/band.h"
+
+static inline bool ba_fits_f32(double x) { return fabs(x) <= FLT_MAX; }
 
 bandattn_status ba_check_int(const char *name, bandattn_int number, bandattn_error *error);
 

@@ -21,9 +21,13 @@ typedef struct ba_matrix {
     ptrdiff_t ahead;
 } ba_matrix;
 
+static inline bool ba_has_dense_floats(const ba_matrix *m) {
+    return m->dtype == BANDATTN_F32 && m->column_stride == sizeof(float);
+}
+
 /* Whether it is just like a kernel's own matrix with this stride. */
 static inline bool ba_is_one_block(const ba_matrix *m, ptrdiff_t stride) {
-    return m->dtype == BANDATTN_F32 && m->column_stride == sizeof(float) && m->columns == stride &&
+    return ba_has_dense_floats(m) && m->columns == stride &&
            m->row_stride == stride * (ptrdiff_t)sizeof(float);
 }
 

@@ -84,17 +84,13 @@ INLINE void store_rows(ba_matrix m, const float *from, ptrdiff_t stride, const i
     }
 }
 
-INLINE bool has_dense_floats(const ba_matrix *m) {
-    return m->dtype == BANDATTN_F32 && m->column_stride == sizeof(float);
-}
-
 /* The C library copies one block faster than vectors do, without reading the lines that it fills.
  */
 static void with_isa(load_matrix)(const ba_matrix *given, float *to, ptrdiff_t stride) {
     const ba_matrix m = *given;
     if (ba_is_one_block(&m, stride))
         memcpy(to, m.at, (size_t)(m.rows * m.row_stride));
-    else if (has_dense_floats(&m))
+    else if (ba_has_dense_floats(&m))
         load_rows(m, to, stride, BANDATTN_F32);
     else if (is_transposed(&m))
         load_transposed(&m, to, stride);
@@ -106,7 +102,7 @@ static void with_isa(store_matrix)(const ba_matrix *given, const float *from, pt
     const ba_matrix m = *given;
     if (ba_is_one_block(&m, stride))
         memcpy(m.at, from, (size_t)(m.rows * m.row_stride));
-    else if (has_dense_floats(&m))
+    else if (ba_has_dense_floats(&m))
         store_rows(m, from, stride, BANDATTN_F32);
     else if (is_transposed(&m))
         store_transposed(&m, from, stride);
