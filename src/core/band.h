@@ -45,6 +45,12 @@ BA_INLINE ba_range ba_range_union(ba_range a, ba_range b) {
     return !ba_range_size(a) ? b : !ba_range_size(b) ? a : r;
 }
 
+/* Where the chunk of position p begins. Before kv_start there is none, and the result is at most p.
+ * Positions fit in 32 bits, and on a GPU a wider division takes a hundred instructions. */
+BA_INLINE int64_t ba_chunk_start(const ba_band *band, const ba_sequence *seq, int64_t p) {
+    return p - (uint32_t)(p - seq->kv_start) % (uint32_t)ba_min(band->chunk, UINT32_MAX);
+}
+
 /* The smallest range that covers what the queries begin <= i < end see of a part, before key_range
  * is applied. Both ends of a query's range grow with its position, so some query sees each key
  * inside, and all of them are safe to read. */
@@ -58,9 +64,9 @@ BA_INLINE ba_range ba_band_span(const ba_band *band, const ba_sequence *seq, int
     else
         r.lo = ba_max(r.lo, ba_max(cut, p0 - band->left));
     if (band->chunk) {
-        const int64_t start = seq->kv_start, chunk = band->chunk;
-        r.lo = ba_max(r.lo, start + ba_floor_div(p0 - start, chunk) * chunk);
-        r.hi = ba_min(r.hi, start + (ba_floor_div(p1 - start, chunk) + 1) * chunk);
+        const int64_t chunk_end = ba_chunk_start(band, seq, p1) + band->chunk;
+        r.lo = ba_max(r.lo, ba_chunk_start(band, seq, p0));
+        r.hi = ba_min(r.hi, p1 < seq->kv_start ? seq->kv_start : chunk_end);
     }
     return r;
 }

@@ -32,8 +32,7 @@ BA_INLINE int64_t ba_min(int64_t a, int64_t b) { return a < b ? a : b; }
 BA_INLINE int64_t ba_max(int64_t a, int64_t b) { return a > b ? a : b; }
 BA_INLINE int64_t ba_clamp(int64_t x, int64_t lo, int64_t hi) { return ba_min(ba_max(x, lo), hi); }
 
-/* For b > 0; the last two also need a >= 0. */
-BA_INLINE int64_t ba_floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
+/* For a >= 0 and b > 0. */
 BA_INLINE int64_t ba_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 BA_INLINE int64_t ba_round_up(int64_t a, int64_t b) { return ba_ceil_div(a, b) * b; }
 

@@ -1,12 +1,14 @@
 #include "reference/row.h"
 
+static int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
+
 static bool sees(const ba_band *band, const ba_sequence *seq, int64_t i, int64_t j) {
     const int64_t p = seq->q_offset + i, token = seq->q_first + i;
     if (i >= seq->q_len || j < seq->kv_start || j >= seq->kv_len) return false;
     if (j > p + band->right) return false;
     if (j < p - band->left && j >= seq->kv_start + band->sink_tokens) return false;
-    if (band->chunk && ba_floor_div(j - seq->kv_start, band->chunk) !=
-                           ba_floor_div(p - seq->kv_start, band->chunk))
+    if (band->chunk &&
+        floor_div(j - seq->kv_start, band->chunk) != floor_div(p - seq->kv_start, band->chunk))
         return false;
     return !band->key_range.dtype || (j >= ba_index_at(&band->key_range, seq->index, token, 0) &&
                                       j < ba_index_at(&band->key_range, seq->index, token, 1));

@@ -31,6 +31,30 @@ static void ranges_match_the_rules(void) {
     }
 }
 
+/* The band divides in 32 bits. */
+static void chunks_at_the_limits(void) {
+    const int64_t last = INT32_MAX - 1, wide = INT64_C(1) << 32;
+    const struct {
+        int64_t position, chunk, lo, hi;
+    } cases[] = {{last, 1000, 2147483005, last + 1},
+                 {last, last - 5, last, last + 1},
+                 {last, wide, 5, last + 1},
+                 {last, wide + 1, 5, last + 1},
+                 {4, wide, 0, 0},
+                 {-last, 3, 0, 0},
+                 {-last, INT64_MAX, 0, 0}};
+    for (int n = 0; n < COUNT(cases); n++) {
+        bandattn_band band = BANDATTN_BAND_INIT;
+        band.q_offset = bandattn_all(cases[n].position);
+        band.kv_start = bandattn_all(5);
+        band.chunk = cases[n].chunk;
+        const bandattn_tensor range = TENSOR(I64, PLAIN, 1, 1, 4);
+        CHECK(!bandattn_key_ranges(&band, last + 1, &range, NULL), "case %d is refused", n);
+        CHECK(get(&range, 0) == (double)cases[n].lo && get(&range, 1) == (double)cases[n].hi,
+              "case %d sees the keys from %.0f to %.0f", n, get(&range, 0), get(&range, 1));
+    }
+}
+
 static void weights_leave_room_for_the_sink(void) {
     call c = RAMP(.sq = 1, .sk = 4);
     c.args.sinks = LIST(F32, log(4));
@@ -49,6 +73,7 @@ static void weights_leave_room_for_the_sink(void) {
 }
 
 int main(void) {
-    const test tests[] = {TEST(ranges_match_the_rules), TEST(weights_leave_room_for_the_sink)};
+    const test tests[] = {TEST(ranges_match_the_rules), TEST(chunks_at_the_limits),
+                          TEST(weights_leave_room_for_the_sink)};
     return run_once(tests, COUNT(tests));
 }

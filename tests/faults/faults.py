@@ -341,11 +341,11 @@ FAULTS = [
         "p0 - band->left + (band->left > 4096))",
     ),
     Fault(
-        "chunk_division_truncates",
+        "left_padding_has_a_chunk",
         COMMON,
         "band.h",
-        "ba_floor_div(p1 - start, chunk)",
-        "(p1 - start) / chunk",
+        "p1 < seq->kv_start ? seq->kv_start : chunk_end",
+        "chunk_end",
     ),
     Fault(
         "ring_wraps_a_page_late",
