@@ -173,10 +173,11 @@ void attention_backward_dkdv(GPU_ARGUMENT(kernel_params) params) {
     auto &memory = *(typename traits::memory *)shared_memory();
     const ba_problem &p = params.p;
     const ba_sequence &seq = memory.seq;
-    const int64_t index = thread_block_index() / traits::SLICES, kv_head = index / params.tiles;
+    const grid_split index = split_index(thread_block_index() / traits::SLICES, params.tiles);
+    const int64_t kv_head = index.quotient;
     const int first_channel = (int)(thread_block_index() % traits::SLICES) * SLICE;
     if (!thread_index()) {
-        plan_dkdv(params, index % params.tiles, KEYS, memory);
+        plan_dkdv(params, index.remainder, KEYS, memory);
         const int64_t first_key = seq.kv_origin + memory.first_slot;
         if (PLAIN)
             memory.interior = interior_rows<panel_loader<T, ROWS, WIDTH>>(

@@ -37,13 +37,13 @@ void attention_backward_dq(GPU_ARGUMENT(kernel_params) params) {
     const ba_problem &p = params.p;
     const query_tile &tile = memory.iterator.tile;
     if (!thread_index()) {
-        const tile_index where = find_tile(p, p.queries, p.group, ROWS,
-                                           params.tiles - 1 - thread_block_index() % params.tiles);
-        init_block_iterator(p, memory.iterator,
-                            query_tile(p, clamped_sequence(p, where.sequence),
-                                       thread_block_index() / params.tiles, where.tile * ROWS,
-                                       ROWS),
-                            0, false);
+        const auto [kv_head, from_last] = split_index(thread_block_index(), params.tiles);
+        const tile_index where =
+            find_tile(p, p.queries, p.group, ROWS, params.tiles - 1 - from_last);
+        init_block_iterator(
+            p, memory.iterator,
+            query_tile(p, clamped_sequence(p, where.sequence), kv_head, where.tile * ROWS, ROWS), 0,
+            false);
     }
     barrier();
     if (!tile.rows) return;
@@ -114,11 +114,7 @@ void attention_backward_dq(GPU_ARGUMENT(kernel_params) params) {
         for (int lane_row = 0; !recomputing && lane_row < ROWS_PER_LANE; lane_row++) {
             const int row = rows::at(lane_row);
             const query own = tile.at(row);
-            /* Indexing by `lane_row` would move these arrays out of registers. */
-            online_softmax state = recomputed[0];
-            UNROLL
-            for (int n = 1; n < ROWS_PER_LANE; n++)
-                if (n == lane_row) state = recomputed[n];
+            const online_softmax state = get_in_registers(recomputed, lane_row);
             const float dot = reduce_row_sum(
                             output_dot(params, tile.seq, own, lane_in_row(), LANES_PER_ROW)),
                         sum = reduce_row_sum(state.row_sum);
@@ -126,9 +122,7 @@ void attention_backward_dq(GPU_ARGUMENT(kernel_params) params) {
             const row_stats found =
                 compute_row_stats(params, tile.seq, own, dot, state.row_max, sum);
             if (!lane_in_row()) stats_at(params, tile.seq, own) = found;
-            UNROLL
-            for (int n = 0; n < ROWS_PER_LANE; n++)
-                if (n == lane_row) stats[n] = found;
+            set_in_registers(stats, lane_row, found);
         }
         if (recomputing || params.g.d_q.dtype)
             iterate_blocks<T, rows, PLAIN>(

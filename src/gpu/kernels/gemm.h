@@ -64,6 +64,10 @@ GPU_FN void gemm_nn(acc_fragment (&acc)[M][COLUMNS], const acc_fragment (&weight
     }
 }
 
+template <int N> GPU_FN float element_of(const acc_fragment (&acc)[N], int n) {
+    return acc[n / ACC_ELEMENTS].x[n % ACC_ELEMENTS];
+}
+
 /* Calls visit(element, n) for this lane's elements on one of its rows. */
 template <class Fragment, int N, class Visit>
 GPU_FN void for_each_in_row(Fragment (&acc)[N], int lane_row, Visit visit) {
@@ -95,24 +99,39 @@ template <int N> GPU_FN void scale_row(acc_fragment (&acc)[N], int lane_row, flo
     for_each_in_row(acc, lane_row, [&](float &x, int) { x *= factor; });
 }
 
+/* for_each_channel as visit(element, channel), in a loop, so that a long `visit` is not repeated
+ * for each fragment. They move down in turn, since an index would take them out of registers. */
+template <int N, class Visit>
+GPU_FN void loop_over_channels(const acc_fragment (&acc)[N], int lane_row, int begin, int end,
+                               Visit visit) {
+    acc_fragment queue[N];
+    for_each_in_row(queue, lane_row, [&](float &x, int n) { x = element_of(acc, n); });
+    NO_UNROLL
+    for (int first = 0; first < N * ACC_ELEMENTS; first += ACC_ELEMENTS) {
+        for_each_in_row(queue, lane_row, [&](float &x, int n) {
+            const int e = begin + channel_of(first + n, lane_in_row());
+            if (n < ACC_ELEMENTS && e < end) visit(x, e);
+            if (n < (N - 1) * ACC_ELEMENTS) x = element_of(queue, n + ACC_ELEMENTS);
+        });
+    }
+}
+
 /* Stores this lane's part of a row of a gemm_nn result, times a factor, to the channels
  * begin <= e < end. The FMA with 0 turns -0 into +0. Aligned rows of type T are stored in pairs. */
 template <class T, int N>
 GPU_FN void store_row(const acc_fragment (&acc)[N], int lane_row, float factor, const ba_view &t,
                       char *row, int begin, int end) {
     const int64_t stride = t.stride[3];
-    const auto scaled = [&](int n) {
-        return fmaf(acc[n / ACC_ELEMENTS].x[n % ACC_ELEMENTS], factor, 0);
-    };
+    const auto scaled = [&](float x) { return fmaf(x, factor, 0); };
     if (t.dtype == T::DTYPE && stride == 2 && !(((uintptr_t)row & 3) | (end & 1)))
-        for_each_channel(acc, lane_row, begin, end, [&](float, int n, int e) {
+        for_each_channel(acc, lane_row, begin, end, [&](float x, int n, int e) {
             if (channel_of(n, 0) % 2 == 0)
                 *(uint32_t *)(row + 2 * e) =
-                    round_pair<T>(scaled(n), scaled(n + NEXT_CHANNEL_OFFSET));
+                    round_pair<T>(scaled(x), scaled(element_of(acc, n + NEXT_CHANNEL_OFFSET)));
         });
     else
-        for_each_channel(acc, lane_row, begin, end, [&](float, int n, int e) {
-            store_float(row + e * stride, t.dtype, scaled(n));
+        loop_over_channels(acc, lane_row, begin, end, [&](float x, int e) {
+            store_float(row + e * stride, t.dtype, scaled(x));
         });
 }
 

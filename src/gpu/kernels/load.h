@@ -29,10 +29,8 @@ struct row_source {
         } wide = {};
         if (method == LOAD_BY_F32_VECTOR && count > 0) {
             wide = *(const floats *)(row + 4 * e);
-        } else {
-            UNROLL
-            for (int i = 0; i < 8; i++)
-                if (i < count) wide.x[i] = load_channel(view, row, e + i);
+        } else if (count > 0) {
+            load_channels(view, row, e, count, wide.x);
         }
         vec8 narrow;
         UNROLL
@@ -157,7 +155,17 @@ template <int M, int WIDTH, int ROW_WARPS> struct resident_operand<M, WIDTH, ROW
     template <class T, class Address>
     GPU_FN void load(memory &shared, const row_source &from, Address at) {
         rows = {shared.vectors};
-        panel_loader<T, ROWS, WIDTH>(rows).start(from, at);
+        /* This runs once, so it is not worth a copy of the address arithmetic for each vector. */
+        NO_UNROLL
+        for (int n = thread_index(); n < ROWS * WIDTH / 8; n += THREADS) {
+            const int row = n / (WIDTH / 8), vector = n % (WIDTH / 8);
+            const char *source = at(row);
+            async_copy copy;
+            if (from.method == LOAD_BY_COPY)
+                from.start(copy, rows.at(row, vector), source, vector);
+            else
+                *(vec8 *)rows.at(row, vector) = from.convert<T>(source, vector);
+        }
     }
 
     GPU_FN vec8 operand(int m, int channel) const {

@@ -39,18 +39,20 @@ template <int M, int ROW_WARPS = WARPS> struct fragment_rows {
 
 template <class Rows, int KEYS>
 GPU_FN void find_visible_ranges(const ba_problem &p, const block_iterator<KEYS> &iterator, int part,
-                                int64_t first_key, visible_range *visible) {
+                                int64_t first_key, visible_range (&visible)[Rows::PER_LANE]) {
     const query_tile &tile = iterator.tile;
-    UNROLL
+    NO_UNROLL
     for (int n = 0; n < Rows::PER_LANE; n++) {
         const ba_range own =
             Rows::at(n) < tile.valid_rows
                 ? ba_intersect(iterator.keys[part],
                                visible_keys(p, tile.seq, part, tile.at(Rows::at(n)).i))
                 : ba_range{0, 0};
-        visible[n] = ba_range_size(own) ? visible_range{(int)(own.lo - first_key),
-                                                        (int)ba_min(own.hi - first_key, INT32_MAX)}
-                                        : visible_range{0, 0};
+        set_in_registers(visible, n,
+                         ba_range_size(own)
+                             ? visible_range{(int)(own.lo - first_key),
+                                             (int)ba_min(own.hi - first_key, INT32_MAX)}
+                             : visible_range{0, 0});
     }
 }
 
@@ -158,7 +160,7 @@ GPU_FN void iterate_blocks(const ba_problem &p, block_iterator<KEYS> &iterator, 
         if (!count) continue;
         const int64_t first_key = tile.seq.kv_start + blocks.lo * KEYS;
         const auto key_of = [&](int block) { return first_key + (int64_t)block * KEYS; };
-        visible_range visible[Rows::PER_LANE];
+        visible_range visible[Rows::PER_LANE] = {};
         find_visible_ranges<Rows>(p, iterator, part, key_of(-1), visible);
 
         /* Block -1 is the pipeline's prologue. Running it inside the loop avoids a second copy of

@@ -47,13 +47,23 @@ struct tile_index {
     int64_t sequence, tile;
 };
 
+/* A grid has under 2^31 thread blocks, so its indices and counts need only a 32-bit division. */
+struct grid_split {
+    int64_t quotient, remainder;
+};
+
+GPU_FN grid_split split_index(int64_t index, int64_t count) {
+    return {(uint32_t)index / (uint32_t)count, (uint32_t)index % (uint32_t)count};
+}
+
 /* Finds the tile with a given index among those that count_tiles counted. That count is an upper
  * bound, so the tile may lie past the end of its sequence. */
 GPU_FN tile_index find_tile(const ba_problem &p, const ba_tokens &axis, int64_t per_token,
                             int tile_size, int64_t index) {
     if (!axis.starts.dtype) {
-        const int64_t tiles_per_sequence = ba_ceil_div(axis.size * per_token, tile_size);
-        return {index / tiles_per_sequence, index % tiles_per_sequence};
+        const auto [sequence, tile] =
+            split_index(index, ba_ceil_div(axis.size * per_token, tile_size));
+        return {sequence, tile};
     }
     const auto first_tile = [&](int64_t b) {
         return ba_clamp(ba_index_at(&axis.starts, b, 0, 0), 0, axis.size) * per_token / tile_size +

@@ -25,10 +25,11 @@ template <int KEYS>
 GPU_FN void plan_forward(const kernel_params &params, int64_t index, int tile_size,
                          block_iterator<KEYS> &iterator) {
     const ba_problem &p = params.p;
-    const int64_t kv_head = index / params.tiles, n = params.tiles - 1 - index % params.tiles;
-    const int64_t decode_tiles = ba_ceil_div(params.split_rows, tile_size);
-    const tile_index where = params.splits ? tile_index{n / params.splits / decode_tiles,
-                                                        n / params.splits % decode_tiles}
+    const auto [kv_head, from_last] = split_index(index, params.tiles);
+    const auto [n, split] = split_index(params.tiles - 1 - from_last, ba_max(params.splits, 1));
+    const auto [sequence, decode_tile] =
+        split_index(n, ba_ceil_div(ba_max(params.split_rows, 1), tile_size));
+    const tile_index where = params.splits ? tile_index{sequence, decode_tile}
                                            : find_tile(p, p.queries, p.group, tile_size, n);
     query_tile tile(p, clamped_sequence(p, where.sequence), kv_head, where.tile * tile_size,
                     tile_size);
@@ -36,15 +37,15 @@ GPU_FN void plan_forward(const kernel_params &params, int64_t index, int tile_si
     /* The decode launch skips prefill sequences, and the prefill launch visits no keys of decode
      * ones. */
     if (params.splits) tile.rows = tile.valid_rows = decode ? tile.valid_rows : 0;
-    init_block_iterator(p, iterator, tile, params.splits ? (int)(n % params.splits) : 0,
-                        params.splits > 0);
+    init_block_iterator(p, iterator, tile, (int)split, params.splits > 0);
     if (decode && !params.splits)
         iterator.keys[BA_SINK_PART] = iterator.keys[BA_MAIN_PART] = {0, 0};
 }
 
 /* The split of the thread block that plan_forward got this index for. */
 GPU_FN int split_of(const kernel_params &params, int64_t index) {
-    return (int)((params.tiles - 1 - index % params.tiles) % params.splits);
+    const int64_t from_last = split_index(index, params.tiles).remainder;
+    return (int)split_index(params.tiles - 1 - from_last, params.splits).remainder;
 }
 
 /* The second kernel of split-KV. A thread block merges the partials of one row, in the order of
