@@ -25,9 +25,9 @@ INLINE vec times_scale(vec codes, vec scale, int32_t format) {
                    scale);
 }
 
-INLINE vec load_scaled(const ba_rows *rows, int i, int e, int n, int32_t format) {
-    const vec codes = vec_load_block(block_at(rows, i, e, format), 0, n, format);
-    if (!rows->scale.at) return codes;
+/* Applies the scales of n channels from e on, if the rows have any. */
+INLINE vec with_scales(vec codes, const ba_rows *rows, int i, int e, int n, int32_t format) {
+    if (!ba_takes_scale(format) || !rows->scale.at) return codes;
     const float *scales = (const float *)(rows->scale.at[i] + rows->scale.offset);
     return times_scale(codes,
                        rows->scale.stride ? load_elements((const char *)(scales + e),
@@ -39,20 +39,20 @@ INLINE vec load_scaled(const ba_rows *rows, int i, int e, int n, int32_t format)
 /* The next n channels from e on, at most VEC, of rows whose dense_format is the constant `format`.
  * In a block format e is a multiple of VEC. n is under VEC only with VEC_LOADS_PARTS. */
 INLINE vec load_dense(const ba_rows *rows, int i, int e, int n, int32_t format) {
-    if (ba_takes_scale(format)) return load_scaled(rows, i, e, n, format);
     const size_t in_block = (size_t)e % (size_t)ba_format_of(format).channels;
-    return vec_load_block(block_at(rows, i, e, format), in_block, n, format);
+    return with_scales(vec_load_block(block_at(rows, i, e, format), in_block, n, format), rows, i,
+                       e, n, format);
 }
 
 /* Two whole vectors. In a block format they start at a multiple of their size, and share the work
  * on the block's scale. */
 INLINE void load_dense_pair(const ba_rows *rows, int i, int e, int32_t format, vec *x) {
-    const size_t in_block = (size_t)e & (BA_BLOCK_CHANNELS - 2 * VEC);
+    const char *block = block_at(rows, i, e, format);
+    const size_t in_block = ba_has_blocks(format) ? (size_t)e & (BA_BLOCK_CHANNELS - 2 * VEC) : 0;
     UNROLL
     for (int half = 0; half < 2; half++)
-        x[half] = ba_has_blocks(format) ? vec_load_block(block_at(rows, i, e, format),
-                                                         in_block | (size_t)half * VEC, VEC, format)
-                                        : load_dense(rows, i, e + half * VEC, VEC, format);
+        x[half] = with_scales(vec_load_block(block, in_block | (size_t)half * VEC, VEC, format),
+                              rows, i, e + half * VEC, VEC, format);
 }
 
 /* The same for any quantised rows and any n. Only the codes must be dense for it to be vectorised.

@@ -1,8 +1,9 @@
 /* The vector loader of each format in core/format_table.h.
  *
  * A loader widens the next n channels, at most VEC, from channel e of a block on. In a block format
- * e is a multiple of VEC and n is VEC. In the others e is 0, and n is under VEC only with
- * VEC_LOADS_PARTS. Formats that take a scale load as multiples of code_unit. */
+ * e is a multiple of VEC and n is VEC. In the others e counts the elements after the given one, and
+ * n is under VEC only with VEC_LOADS_PARTS. Formats that take a scale load as multiples of
+ * code_unit. */
 #ifndef BA_CPU_FORMAT_LOADS_H
 #define BA_CPU_FORMAT_LOADS_H
 
@@ -97,6 +98,7 @@ INLINE vec vec_load_block_iq4_nl(const char *block, size_t e, int n) {
                    splat_f16_at(block));
 }
 
+/* Each call inlines every loader before the compiler drops all but one, so keep the calls few. */
 INLINE vec vec_load_block(const char *block, size_t e, int n, int32_t format) {
 #define LOAD_CASE(name, id, ...) \
     case id: return vec_load_block_##name(block, e, n);

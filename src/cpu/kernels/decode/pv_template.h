@@ -61,7 +61,6 @@ INLINE void pv_micro_kernel(const value_pass *p, const ba_rows *v, int head, int
 
 INLINE void pv_pass(const value_pass *p, stream *given, const int rows, const int32_t type,
                     const bool scaled) {
-    if (rows > VALUE_ROWS) return;
     stream ahead = *given;
     ba_rows v = with_scaling(p->v, scaled);
     for (int head = 0; head < p->heads; head++, v = rows_of_head(&v, 1))
@@ -72,7 +71,7 @@ INLINE void pv_pass(const value_pass *p, stream *given, const int rows, const in
 
 #define DEFINE_PV_PASS(rows, name, type)                                                \
     static void MICRO_KERNEL(rows, pv_pass, name)(const value_pass *p, stream *ahead) { \
-        WITH_SCALING(&p->v, type, pv_pass, p, ahead, rows);                             \
+        if ((rows) <= VALUE_ROWS) WITH_SCALING(&p->v, type, pv_pass, p, ahead, rows);   \
     }
 #define DEFINE_PV_PASSES(name, type, ...) UP_TO_12_ROWS(DEFINE_PV_PASS, name, type)
 #define LIST_PV_PASSES(name, type, ...) [type] = {UP_TO_12_ROWS(TABLE_ENTRY, pv_pass, name)},

@@ -74,7 +74,6 @@ INLINE void dot_micro_kernel(const dot_pass *p, const ba_rows *k, int key, const
 
 INLINE void qk_dot_pass(const dot_pass *given, stream *given_stream, const int rows,
                         const int32_t type, const bool scaled) {
-    if (rows > DOT_ROWS) return;
     dot_pass p = *given;
     p.k = with_scaling(p.k, scaled);
     stream ahead = *given_stream;
@@ -89,7 +88,7 @@ INLINE void qk_dot_pass(const dot_pass *given, stream *given_stream, const int r
 
 #define DEFINE_DOT_PASS(rows, name, type)                                                 \
     static void MICRO_KERNEL(rows, qk_dot_pass, name)(const dot_pass *p, stream *ahead) { \
-        WITH_SCALING(&p->k, type, qk_dot_pass, p, ahead, rows);                           \
+        if ((rows) <= DOT_ROWS) WITH_SCALING(&p->k, type, qk_dot_pass, p, ahead, rows);   \
     }
 #define DEFINE_DOT_PASSES(name, type, ...) UP_TO_6_ROWS(DEFINE_DOT_PASS, name, type)
 #define LIST_DOT_PASSES(name, type, ...) [type] = {UP_TO_6_ROWS(TABLE_ENTRY, qk_dot_pass, name)},
