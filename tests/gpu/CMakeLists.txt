@@ -15,6 +15,7 @@ target_compile_options(emulated_includes INTERFACE
   -O2 -fno-strict-aliasing -fcf-protection=none -fsanitize=alignment -fsanitize-undefined-trap-on-error)
 add_library(emulated_gpu OBJECT ${sources} emulator/${bandattn_gpu}/instructions.cpp emulator/machine.cpp)
 target_link_libraries(emulated_gpu PRIVATE emulated_includes)
+set_source_files_properties(emulator/${bandattn_gpu}/instructions.cpp PROPERTIES COMPILE_OPTIONS -O3)
 bandattn_library(bandattn_on_emulator STATIC ${bandattn_parts} emulated_gpu)
 
 add_harness(emulator bandattn_on_emulator PORTABLE)

@@ -77,11 +77,12 @@ void _tile_dpbf16ps(int c, int a, int b) {
                 config.bytes[a] == 4 * config.lines[b],
             "the shapes do not match");
     for (int m = 0; m < config.lines[c]; m++) {
-        float sum[2][16] = {{0}};
-        for (int k = 0; k < 2 * config.lines[b]; k++) {
-            const float x = ba_from_bf16(tiles[a][m].h[k]);
-            LANES(16) sum[k % 2][i] += x * ba_from_bf16(tiles[b][k / 2].h[2 * i + k % 2]);
+        float even[16] = {0}, odd[16] = {0};
+        for (ptrdiff_t k = 0; k < config.lines[b]; k++) {
+            const uint16_t *pair = tiles[a][m].h + 2 * k;
+            LANES(16) even[i] += ba_from_bf16(pair[0]) * EVEN(tiles[b][k]);
+            LANES(16) odd[i] += ba_from_bf16(pair[1]) * ODD(tiles[b][k]);
         }
-        LANES(config.bytes[c] / 4) tiles[c][m].f[i] += sum[0][i] + sum[1][i];
+        LANES(config.bytes[c] / 4) tiles[c][m].f[i] += even[i] + odd[i];
     }
 }

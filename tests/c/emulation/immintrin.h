@@ -82,8 +82,17 @@ FLOATS(_mm512_fmadd_ps(__m512 a, __m512 b, __m512 c), fmaf(a.f[i], b.f[i], c.f[i
 FLOATS(_mm512_max_ps(__m512 a, __m512 b), a.f[i] > b.f[i] ? a.f[i] : b.f[i])
 FLOATS(_mm512_min_ps(__m512 a, __m512 b), a.f[i] < b.f[i] ? a.f[i] : b.f[i])
 WORDS(_mm512_abs_ps(__m512 a), a.w[i] & 0x7fffffff)
+
+/* In f64 the product is exact, and is rounded once. */
+SOFT double power_of_two(float n) {
+    const uint64_t bits = (uint64_t)(1023 + (int)(n < -400 ? -400 : n < 400 ? n : 400)) << 52;
+    double power;
+    memcpy(&power, &bits, sizeof power);
+    return power;
+}
 FLOATS(_mm512_scalef_ps(__m512 a, __m512 b),
-       isnan(b.f[i]) ? NAN : ldexpf(a.f[i], (int)fminf(fmaxf(floorf(b.f[i]), -999), 999)))
+       isnan(b.f[i]) ? NAN : (float)(a.f[i] * power_of_two(floorf(b.f[i]))))
+
 /* Only rounding down, with no fraction bits kept. */
 FLOATS(_mm512_reduce_ps(__m512 a, int mode), (mode & ~_MM_FROUND_NO_EXC) != _MM_FROUND_TO_NEG_INF
                                                  ? NAN
@@ -103,9 +112,10 @@ SOFT float _mm512_reduce_max_ps(__m512 a) {
 
 WORDS(_mm512_add_epi32(__m512i a, __m512i b), a.w[i] + b.w[i])
 WORDS(_mm512_max_epi32(__m512i a, __m512i b), (int32_t)a.w[i] > (int32_t)b.w[i] ? a.w[i] : b.w[i])
-#define SIGNED_PRODUCT(n) (uint32_t)((int16_t)a.h[n] * (int16_t)b.h[n])
+#define SIGNED_PRODUCT(shift) \
+    (uint32_t)(((int32_t)(a.w[i] << (shift)) >> 16) * ((int32_t)(b.w[i] << (shift)) >> 16))
 WORDS(_mm512_dpwssd_epi32(__m512i c, __m512i a, __m512i b),
-      c.w[i] + SIGNED_PRODUCT(2 * i) + SIGNED_PRODUCT(2 * i + 1))
+      c.w[i] + SIGNED_PRODUCT(16) + SIGNED_PRODUCT(0))
 WORDS(_mm512_and_si512(__m512i a, __m512i b), a.w[i] & b.w[i])
 WORDS(_mm512_xor_ps(__m512 a, __m512 b), a.w[i] ^ b.w[i])
 WORDS(_mm512_mul_epu32(__m512i a, __m512i b),
@@ -195,12 +205,13 @@ HALVES(_mm512_cvtne2ps_pbh(__m512 a, __m512 b), ba_to_bf16(flushed(i < 16 ? b.f[
 WORDS(_mm512_permutexvar_ps(__m512i index, __m512 a), a.w[index.w[i] % 16])
 HALVES(_mm512_permutexvar_epi16(__m512i index, __m512i a), a.h[index.h[i] % 32])
 
+/* The two bf16 numbers of a lane. Whole words let the compiler vectorise the loops over them. */
+#define EVEN(a) ba_float_of_bits((a).w[i] << 16)
+#define ODD(a) ba_float_of_bits((a).w[i] & 0xffff0000)
+
 /* The odd product is added first. */
-SOFT __m512 _mm512_dpbf16_ps(__m512 c, __m512bh a, __m512bh b) {
-    for (int n = 31; n >= 0; n--)
-        c.f[n / 2] += ba_from_bf16(a.h[n]) * ba_from_bf16(b.h[n]);
-    return c;
-}
+FLOATS(_mm512_dpbf16_ps(__m512 c, __m512bh a, __m512bh b),
+       c.f[i] + ODD(a) * ODD(b) + EVEN(a) * EVEN(b))
 
 /* AMX. Any use of a tile that the hardware would fault on aborts. */
 void _tile_loadconfig(const void *given);

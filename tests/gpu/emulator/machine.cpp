@@ -40,6 +40,7 @@ struct lane {
 lane lanes[MAX_THREADS];
 void *calls[MAX_THREADS], *scheduler[5];
 int current, launches;
+int next_lanes[WARP], turns; /* the lanes that have yet to run, the last one first */
 int64_t thread_block;
 bool vote, vote_result;
 char *shared, *shared_end;
@@ -65,9 +66,14 @@ OPAQUE void switch_fiber(void **from, void **to) {
     if (!__builtin_setjmp(from)) jump(to);
 }
 
+/* Runs the next lane that has a turn, or after the last one, the scheduler. */
+void pass_on(void **from) {
+    switch_fiber(from, turns ? lanes[current = next_lanes[--turns]].context : scheduler);
+}
+
 void pause_as(state at) {
     lanes[current].at = at;
-    switch_fiber(lanes[current].context, scheduler);
+    pass_on(lanes[current].context);
 }
 
 void fiber_main() {
@@ -107,9 +113,9 @@ template <class Index> std::vector<Index> order_of(Index count) {
 /* Runs a warp until it ends or reaches a barrier. */
 void run_warp(int first_lane, const std::vector<int> &order) {
     for (;;) {
-        for (const int n : order)
-            if (lanes[current = first_lane + n].at == READY)
-                switch_fiber(scheduler, lanes[current].context);
+        for (auto n = order.rbegin(); n != order.rend(); ++n)
+            if (lanes[first_lane + *n].at == READY) next_lanes[turns++] = first_lane + *n;
+        if (turns) pass_on(scheduler);
         const lane *own = lanes + first_lane;
         if (std::none_of(own, own + WARP, [](const lane &l) { return l.at == IN_WARP; })) return;
         for (int n = first_lane; n < first_lane + WARP; n++) {
