@@ -1,5 +1,6 @@
 """What each process of test_distributed.py runs. Every rank checks its own part of the results."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -203,10 +204,23 @@ def lost_rank(rank, ranks, how):
     os._exit(0)  # the group cannot be shut down in good order
 
 
-if __name__ == "__main__":
-    path, rank, ranks, name, *rest = sys.argv[1:]
-    store = dist.FileStore(path, int(ranks))
+def run(rank, ranks, path, name, *rest):
+    global store
+    store = dist.FileStore(path, ranks)
     store.set_timeout(NEVER)
-    dist.init_process_group("gloo", None, NEVER, int(ranks), int(rank), store)
-    globals()[name](int(rank), int(ranks), *rest)
+    dist.init_process_group("gloo", None, NEVER, ranks, rank, store)
+    globals()[name](rank, ranks, *rest)
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    ranks, task = int(sys.argv[1]), sys.argv[2:]
+    fork = multiprocessing.get_context("fork").Process  # so that torch is imported only once
+    processes = [fork(target=run, args=(rank, ranks, *task)) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    survivors = processes[:-1] if "lost_rank" in task else processes
+    for process in survivors:
+        process.join()
+    processes[-1].kill()
+    print(*(process.exitcode for process in survivors))

@@ -1,9 +1,11 @@
 """Several processes on the loopback interface give one process's results."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -16,38 +18,26 @@ HERE = Path(__file__).parent
 ENVIRONMENT = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
-@pytest.fixture
-def start(tmp_path):
-    processes = []
-
-    def start(ranks, *task):
-        for rank in range(ranks):
-            command = [
-                sys.executable,
-                HERE / "distributed_ranks.py",
-                tmp_path / "store",
-                str(rank),
-                str(ranks),
-                *task,
-            ]
-            processes.append(subprocess.Popen(command, env=ENVIRONMENT))
-        return processes
-
-    yield start
-    for process in processes:
-        process.kill()
-        process.wait()
+def exit_statuses(ranks, folder, *task):
+    command = [sys.executable, HERE / "distributed_ranks.py", str(ranks), folder / "store", *task]
+    with subprocess.Popen(
+        command, env=ENVIRONMENT, stdout=subprocess.PIPE, start_new_session=True
+    ) as process:
+        try:
+            return [int(word) for word in process.communicate(timeout=HANG_SECONDS)[0].split()]
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.slow), 4])
-def test_results(start, ranks):
-    assert [process.wait(HANG_SECONDS) for process in start(ranks, "results")] == [0] * ranks
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_results(ranks, tmp_path):
+    assert exit_statuses(ranks, tmp_path, "results") == [0] * ranks
 
 
 @pytest.mark.parametrize("how", ["SIGKILL", "SIGSTOP"])
-def test_a_lost_rank_is_an_error(start, how):
-    for process in start(3, "lost_rank", how)[:-1]:
-        assert process.wait(HANG_SECONDS) == 0
+def test_a_lost_rank_is_an_error(how, tmp_path):
+    assert exit_statuses(3, tmp_path, "lost_rank", how) == [0, 0]
 
 
 def test_the_balanced_layout_evens_out_causal_work():
