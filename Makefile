@@ -16,6 +16,9 @@ export CC := $(if $(filter default,$(origin CC)),gcc,$(CC))
 export CMAKE_C_COMPILER_LAUNCHER ?= ccache
 export CCACHE_BASEDIR ?= $(CURDIR)
 export CCACHE_DIR ?= $(CURDIR)/build/ccache
+# A miss then costs no run of the preprocessor, and debug information does not cause one.
+export CCACHE_DEPEND ?= 1
+export CCACHE_NOHASHDIR ?= 1
 endif
 
 # llama.cpp comes from the source package of this release of llama-cpp-python.

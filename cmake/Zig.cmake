@@ -6,5 +6,7 @@ set(CMAKE_C_COMPILER ${zig} cc)
 set(CMAKE_C_ARCHIVE_CREATE "${zig} ar qcs <TARGET> <OBJECTS>")
 set(CMAKE_C_ARCHIVE_APPEND "${zig} ar qs <TARGET> <OBJECTS>")
 set(CMAKE_C_ARCHIVE_FINISH "")
-set(CMAKE_C_FLAGS_INIT -g0) # Zig's default is debug information, which doubles the time
+# By default Zig writes debug information, which doubles the time, and without optimisation, as in
+# CMake's trial programs, it first compiles a sanitizer's runtime.
+set(CMAKE_C_FLAGS_INIT "-g0 -fno-sanitize=undefined")
 set(CMAKE_INSTALL_NAME_TOOL false CACHE FILEPATH "Needed only to install for macOS")
