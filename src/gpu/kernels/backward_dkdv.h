@@ -173,7 +173,7 @@ void attention_backward_dkdv(GPU_ARGUMENT(kernel_params) params) {
     auto &memory = *(typename traits::memory *)shared_memory();
     const ba_problem &p = params.p;
     const ba_sequence &seq = memory.seq;
-    const grid_split index = split_index(thread_block_index() / traits::SLICES, params.tiles);
+    const index_division index = divide_index(thread_block_index() / traits::SLICES, params.tiles);
     const int64_t kv_head = index.quotient;
     const int first_channel = (int)(thread_block_index() % traits::SLICES) * SLICE;
     if (!thread_index()) {

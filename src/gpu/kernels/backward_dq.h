@@ -37,7 +37,7 @@ void attention_backward_dq(GPU_ARGUMENT(kernel_params) params) {
     const ba_problem &p = params.p;
     const query_tile &tile = memory.iterator.tile;
     if (!thread_index()) {
-        const auto [kv_head, from_last] = split_index(thread_block_index(), params.tiles);
+        const auto [kv_head, from_last] = divide_index(thread_block_index(), params.tiles);
         const tile_index where =
             find_tile(p, p.queries, p.group, ROWS, params.tiles - 1 - from_last);
         init_block_iterator(

@@ -25,8 +25,7 @@ struct decode_f32_traits {
 };
 
 template <class T> GPU_FN float widen(uint32_t pair, int half) {
-    const uint16_t bits = (uint16_t)(pair >> 16 * half);
-    return mma_type<T>::IS_F16 ? from_f16(bits) : ba_from_bf16(bits);
+    return from_16_bits((uint16_t)(pair >> 16 * half), T::DTYPE);
 }
 
 /* T is the cache's type. */

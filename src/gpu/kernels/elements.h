@@ -49,16 +49,17 @@ GPU_FN float load_channel(const ba_view &t, const char *row, int e) {
     return load_float(row + e * t.stride[3], t.dtype);
 }
 
-/* Loads `count` channels from e on, from 1 to N, and clears the rest of x. All loads of a type are
- * issued before the first is needed, and none is behind a branch of its own. */
+/* Loads up to N of the count > 0 channels from e on, and clears the rest of x. All loads of a type
+ * are issued before the first is needed, and none is behind a branch of its own. */
 template <int N>
 GPU_FN void load_channels(const ba_view &t, const char *row, int e, int count, float (&x)[N]) {
     const auto load_each = [&](auto load) {
         const char *at = row + e * t.stride[3];
         UNROLL
-        for (int i = 0; i < N; at += ++i < count ? t.stride[3] : 0) {
+        for (int i = 0; i < N; i++) {
             const float loaded = load(at);
             x[i] = i < count ? loaded : 0;
+            at += i + 1 < count ? t.stride[3] : 0; /* it stays on the row's last channel */
         }
     };
     if (t.dtype == BANDATTN_F32)

@@ -46,9 +46,9 @@ void attention_forward(GPU_ARGUMENT(kernel_params) params) {
     auto &memory = *(typename traits::memory *)shared_memory();
     const ba_problem &p = params.p;
     const query_tile &tile = memory.iterator.tile;
-    const uint32_t index = (uint32_t)thread_block_index() / (uint32_t)params.slices;
-    const int first_channel =
-        (int)((uint32_t)thread_block_index() % (uint32_t)params.slices) * SLICE;
+    const index_division block = divide_index(thread_block_index(), params.slices);
+    const int64_t index = block.quotient;
+    const int first_channel = (int)block.remainder * SLICE;
     if (!thread_index()) plan_forward(params, index, traits::ROWS, memory.iterator);
     barrier();
     if (!tile.rows) return;

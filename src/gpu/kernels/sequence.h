@@ -48,11 +48,11 @@ struct tile_index {
 };
 
 /* A grid has under 2^31 thread blocks, so its indices and counts need only a 32-bit division. */
-struct grid_split {
+struct index_division {
     int64_t quotient, remainder;
 };
 
-GPU_FN grid_split split_index(int64_t index, int64_t count) {
+GPU_FN index_division divide_index(int64_t index, int64_t count) {
     return {(uint32_t)index / (uint32_t)count, (uint32_t)index % (uint32_t)count};
 }
 
@@ -62,7 +62,7 @@ GPU_FN tile_index find_tile(const ba_problem &p, const ba_tokens &axis, int64_t 
                             int tile_size, int64_t index) {
     if (!axis.starts.dtype) {
         const auto [sequence, tile] =
-            split_index(index, ba_ceil_div(axis.size * per_token, tile_size));
+            divide_index(index, ba_ceil_div(axis.size * per_token, tile_size));
         return {sequence, tile};
     }
     const auto first_tile = [&](int64_t b) {

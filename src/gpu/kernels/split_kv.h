@@ -25,10 +25,10 @@ template <int KEYS>
 GPU_FN void plan_forward(const kernel_params &params, int64_t index, int tile_size,
                          block_iterator<KEYS> &iterator) {
     const ba_problem &p = params.p;
-    const auto [kv_head, from_last] = split_index(index, params.tiles);
-    const auto [n, split] = split_index(params.tiles - 1 - from_last, ba_max(params.splits, 1));
+    const auto [kv_head, from_last] = divide_index(index, params.tiles);
+    const auto [n, split] = divide_index(params.tiles - 1 - from_last, ba_max(params.splits, 1));
     const auto [sequence, decode_tile] =
-        split_index(n, ba_ceil_div(ba_max(params.split_rows, 1), tile_size));
+        divide_index(n, ba_ceil_div(ba_max(params.split_rows, 1), tile_size));
     const tile_index where = params.splits ? tile_index{sequence, decode_tile}
                                            : find_tile(p, p.queries, p.group, tile_size, n);
     query_tile tile(p, clamped_sequence(p, where.sequence), kv_head, where.tile * tile_size,
@@ -44,17 +44,17 @@ GPU_FN void plan_forward(const kernel_params &params, int64_t index, int tile_si
 
 /* The split of the thread block that plan_forward got this index for. */
 GPU_FN int split_of(const kernel_params &params, int64_t index) {
-    const int64_t from_last = split_index(index, params.tiles).remainder;
-    return (int)split_index(params.tiles - 1 - from_last, params.splits).remainder;
+    const int64_t from_last = divide_index(index, params.tiles).remainder;
+    return (int)divide_index(params.tiles - 1 - from_last, params.splits).remainder;
 }
 
 /* The second kernel of split-KV. A thread block merges the partials of one row, in the order of
  * the splits. An empty split adds nothing. */
 static GPU_KERNEL(THREADS) void merge_splits(GPU_ARGUMENT(kernel_params) params) {
     const ba_problem &p = params.p;
-    const int64_t row = thread_block_index() % params.split_rows,
-                  sequence_and_head = thread_block_index() / params.split_rows;
-    const int64_t b = sequence_and_head / p.kv_heads, head = sequence_and_head % p.kv_heads;
+    const index_division block = divide_index(thread_block_index(), params.split_rows);
+    const index_division kv = divide_index(block.quotient, p.kv_heads);
+    const int64_t b = kv.quotient, head = kv.remainder, row = block.remainder;
     const ba_sequence seq = clamped_sequence(p, b);
     if (!is_decode(p, seq.q_len) || row >= seq.q_len * p.group) return;
     const auto partial = [&](int n) { return partial_at(params, b, head, n, row); };
