@@ -167,7 +167,7 @@ build-windows-llama: build/hosts/llama-windows/CMakeCache.txt build-windows
 	cmake --build $(<D) -j $(JOBS) --target llama-perplexity
 
 test-hosts: hosts
-	$(ON_WINE) $(BIN)/python -m pytest -q $(if $(QUICK),-m 'not slow') tests/hosts $(ARGS)
+	$(WINE_SETTINGS) $(BIN)/python -m pytest -q $(if $(QUICK),-m 'not slow') tests/hosts $(ARGS)
 
 bench-hosts: hosts
 	$(BIN)/python -m bench.hosts $(ARGS)
@@ -196,8 +196,10 @@ test-arm: build-aarch64
 # It takes its compiler from .venv.
 build/macos/CMakeCache.txt: | .venv/ready
 
-# Wine's prefix is made first, since tests that start together would race for it.
-ON_WINE = WINEPREFIX=$(CURDIR)/build/wine WINEDEBUG=-all
+# Debian's Wine needs a fixed address, on which a randomised heap lands once in about 8,000 starts.
+WINE_SETTINGS = WINEPREFIX=$(CURDIR)/build/wine WINEDEBUG=-all
+ON_WINE = setarch -R env $(WINE_SETTINGS)
+# The prefix is made first, since tests that start together would race for it.
 wine:
 	test -f build/wine/system.reg || $(ON_WINE) wineboot --init 2>/dev/null
 

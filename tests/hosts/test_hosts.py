@@ -82,7 +82,7 @@ def test_llama_cpp_under_wine(text):
     found = {}
     for way in ("stock", "copy"):
         with installed(HOSTS / "llama-windows/bin/llama-perplexity.exe", way, file=DLL) as command:
-            found[way] = perplexity(["wine", *command], way, text)
+            found[way] = perplexity(["setarch", "-R", "wine", *command], way, text)
     print(found)
     assert found["copy"] == pytest.approx(found["stock"], rel=TOLERANCE)
 
