@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from itertools import product
 from multiprocessing.connection import Connection
 
@@ -269,6 +271,18 @@ def test_bad_usage_gets_one_line(target, words, capfd):
     assert main(["check", target, "--as", "flash-attn"]) == 2
     (line,) = capfd.readouterr().err.splitlines()
     assert words in line
+
+
+def test_only_watch_imports_the_compiler():
+    code = """
+import sys
+from bandattn import doctor
+assert {*doctor.__all__} <= {*dir(doctor)} and not hasattr(doctor, "warnings")
+assert "torch._dynamo" not in sys.modules
+from bandattn.doctor import *
+assert isinstance(watch(lambda q, k, v: q, "flash-attn"), Watched)
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "bfloat16", torch.bfloat16])
