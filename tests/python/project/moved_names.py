@@ -3,6 +3,7 @@
 Each name gets a fork of this process, which has not imported bandattn's front end.
 """
 
+import gc
 import json
 import multiprocessing
 import sys
@@ -81,5 +82,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     WANTED = generate(load("eager"))
     assert generate_batch(load("sdpa")) == WANTED
+    gc.freeze()  # or each fork would copy every object when it collects
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         print(json.dumps(dict(zip(sys.argv[1:], pool.map(examine, sys.argv[1:], 1), strict=True))))

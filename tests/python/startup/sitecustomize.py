@@ -1,7 +1,12 @@
 """`make test-python` runs this in each interpreter that its tests start."""
 
+import atexit
 import gc
+import sys
 
-# torch and transformers make millions of objects that never die, and with the default thresholds a
-# third of their import is spent looking for cycles among those.
-gc.set_threshold(200_000, 20, 100)
+# torch and transformers make millions of objects that never die. By default, half of the time of a
+# process that only imports them is spent looking for cycles among those, at first and at the exit.
+gc.set_threshold(1_000_000, 20, 100)
+atexit.register(gc.freeze)
+# Triton would then report leaks on stderr. It only compiles for GPUs, which these tests do not use.
+sys.modules["triton"] = None
