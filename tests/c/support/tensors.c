@@ -19,26 +19,51 @@ typedef struct mapping {
 static mapping mappings[4096];
 static int mapping_count;
 
-void *new_sparse(size_t bytes) {
-    const size_t page = page_size();
-    bytes = (bytes + page - 1) / page * page;
+/* Mapping pages and faulting them in would take a sixth of the tests' time, so small mappings are
+ * reused: those of each size form a list, linked through their first bytes. */
+enum { MOST_SPARE_PAGES = 256 };
+static char *spare[MOST_SPARE_PAGES + 1];
+
+static char **spare_list(size_t bytes) {
+    return bytes && bytes <= MOST_SPARE_PAGES * page_size() ? &spare[bytes / page_size()] : NULL;
+}
+
+static char *new_pages(size_t bytes) {
+    char *all = reserve_pages(bytes + 2 * page_size());
+    if (!all || (bytes && !allow_access(all + page_size(), bytes))) abort();
+    return all + page_size();
+}
+
+static const mapping *new_mapping(size_t bytes, bool zeroed) {
+    bytes = (bytes + page_size() - 1) / page_size() * page_size();
     size_t total = bytes;
     for (int n = 0; test_on_gpu && n < mapping_count; n++)
         total += mappings[n].bytes;
     CHECK(!test_on_gpu || total <= MOST_ON_GPU, "a test takes %zu MiB of the GPU", total >> 20);
-    char *all = reserve_pages(bytes + 2 * page);
-    if (!all || mapping_count == COUNT(mappings) || (bytes && !allow_access(all + page, bytes)))
-        abort();
-    char *start = share_with_device && bytes ? share_with_device(all + page, bytes) : all + page;
-    mappings[mapping_count++] = (mapping){all + page, start, bytes};
-    return start;
+    if (mapping_count == COUNT(mappings)) abort();
+    char **list = zeroed ? NULL : spare_list(bytes), *pages = list ? *list : NULL;
+    if (pages)
+        memcpy(list, pages, sizeof *list);
+    else
+        pages = new_pages(bytes);
+    char *start = share_with_device && bytes ? share_with_device(pages, bytes) : pages;
+    mappings[mapping_count] = (mapping){pages, start, bytes};
+    return &mappings[mapping_count++];
 }
+
+void *new_sparse(size_t bytes) { return new_mapping(bytes, true)->start; }
 
 void free_tensors(void) {
     for (; mapping_count; mapping_count--) {
         const mapping *m = &mappings[mapping_count - 1];
         if (stop_sharing && m->bytes) stop_sharing(m->start);
-        release_pages(m->pages - page_size(), m->bytes + 2 * page_size());
+        char **list = spare_list(m->bytes);
+        if (list) {
+            memcpy(m->pages, list, sizeof *list);
+            *list = m->pages;
+        } else {
+            release_pages(m->pages - page_size(), m->bytes + 2 * page_size());
+        }
     }
 }
 
@@ -53,10 +78,9 @@ bandattn_tensor new_tensor(int32_t dtype, layout how, int rank, const int64_t *s
     }
     const size_t size = (size_t)ba_dtype_size(dtype);
     const size_t bytes = count_of(&t) ? (size_t)(last + 1) * size : 0;
-    char *start = new_sparse(bytes);
-    const size_t room = mappings[mapping_count - 1].bytes;
-    memset(start, POISON, room);
-    if (how != AT_START) start += room - bytes;
+    const mapping *m = new_mapping(bytes, false);
+    memset(m->start, POISON, m->bytes);
+    char *start = m->start + (how == AT_START ? 0 : m->bytes - bytes);
     t.data = how == BACKWARDS && bytes ? start + bytes - size : start;
     return t;
 }
@@ -76,9 +100,14 @@ int64_t count_of(const bandattn_tensor *t) {
 }
 
 void *address_of(const bandattn_tensor *t, int64_t n) {
-    int64_t offset = 0;
-    for (int axis = t->rank - 1; axis >= 0; n /= t->shape[axis--])
-        offset += n % t->shape[axis] * t->stride[axis];
+    int64_t contiguous = 1, offset = 0;
+    for (int axis = t->rank - 1; axis >= 0 && t->stride[axis] == contiguous; axis--)
+        contiguous *= t->shape[axis];
+    if (n >= 0 && n < contiguous) /* Most elements need no division. */
+        offset = n;
+    else
+        for (int axis = t->rank - 1; axis >= 0; n /= t->shape[axis--])
+            offset += n % t->shape[axis] * t->stride[axis];
     return (char *)t->data + offset * ba_dtype_size(t->dtype);
 }
 
