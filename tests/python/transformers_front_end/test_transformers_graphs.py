@@ -71,6 +71,8 @@ def test_compiled_training_on_packed_documents(family, told_by):
         told = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 5, 23]))
     if "mask" in told_by:
         told["attention_mask"] = torch.ones_like(tokens)
+        if family == "llama4_text":  # only flash attention would split this row, and it has none
+            wanted = eager(tokens, use_cache=False, **told).logits
     logits = compiled(ours)(tokens, use_cache=False, **told).logits
     assert_close(logits, wanted)
     assert_close(
