@@ -89,6 +89,10 @@ static bool parse(int argc, char **argv, settings *s) {
             printf("  %s%ld\n", options[n].name, *options[n].value);
         return false;
     }
+    if (s->against && s->row) {
+        puts("A kernel's name cannot be given to another build. BANDATTN_ISA caps both builds.");
+        return false;
+    }
     s->sk = s->sk ? s->sk : s->sq;
     s->dv = s->dv && !(s->mla && s->dv > s->d) ? s->dv : s->d;
     s->rounds = (long)ba_clamp(s->rounds, 1, MAX_ROUNDS);
@@ -227,7 +231,6 @@ static int compare(const settings *s, const runner *own, bandattn_args baseline)
     runner other = *own;
     if (s->against) {
         void *library = dlopen(s->against, RTLD_NOW);
-        other.context = NULL;
         if (library) {
             *(void **)&other.attention = dlsym(library, "bandattn_attention");
             *(void **)&other.backward = dlsym(library, "bandattn_backward");

@@ -29,7 +29,8 @@ function(bandattn_kernels target isa)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "VEC" "SOURCES;FLAGS")
   if(NOT arg_SOURCES)
     set(arg_SOURCES backward/backward_fma.c convert.c decode/decode_fma.c prefill/prefill_fma.c
-                    delta_rule/delta_rule_fma.c indexer/indexer_fma.c)
+                    delta_rule/delta_rule_fma.c indexer/indexer_fma.c
+                    common/cache_rows.c common/dropout_mask.c common/gemm_fma.c)
   endif()
   list(TRANSFORM arg_SOURCES PREPEND cpu/kernels/)
   bandattn_objects(${target} ${arg_SOURCES})
@@ -82,7 +83,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
                      FLAGS ${avx512} -mavx512bf16 -mamx-tile -mamx-bf16)
     bandattn_kernels(bandattn_avx512_bf16 avx512_bf16 VEC AVX512
                      SOURCES backward/backward_avx512_bf16.c decode/decode_avx512_bf16.c
-                             prefill/prefill_avx512_bf16.c
+                             prefill/prefill_avx512_bf16.c common/gemm_avx512_bf16.c
                      FLAGS ${avx512} -mavx512bf16)
     bandattn_kernels(bandattn_avx512_vnni avx512_vnni VEC AVX512 SOURCES ${integer_kernels}
                      FLAGS ${avx512} -mavx512vnni -DBA_VNNI)

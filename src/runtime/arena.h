@@ -18,6 +18,12 @@ static inline ba_arena ba_arena_on(void *memory) {
     return (ba_arena){(char *)memory + (-(uintptr_t)memory & (BA_LINE - 1)), 0};
 }
 
+/* For memory that is aligned already, as a kernel's scratch is. */
+static inline ba_arena ba_arena_at(void *aligned) {
+    if (!aligned) __builtin_unreachable(); /* Only an arena that measures has no base. */
+    return (ba_arena){aligned, 0};
+}
+
 static inline void *ba_take(ba_arena *arena, int64_t count, size_t size) {
     void *array = arena->base ? arena->base + arena->used : NULL;
     const int64_t bytes = ba_round_up(ba_size_product(count, (int64_t)size), BA_LINE);

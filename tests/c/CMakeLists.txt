@@ -83,7 +83,7 @@ if(bandattn_x86 AND BANDATTN_AVX512 AND NOT WIN32 AND NOT BANDATTN_CUDA AND NOT 
   bandattn_kernels(bandattn_soft_avx512 avx512 VEC AVX512 FLAGS ${soft_flags})
   bandattn_kernels(bandattn_soft_amx amx VEC AVX512 FLAGS ${soft_flags}
                    SOURCES backward/backward_amx.c backward/backward_avx512_bf16.c decode/decode_avx512_bf16.c
-                           prefill/prefill_amx.c prefill/prefill_avx512_bf16.c)
+                           prefill/prefill_amx.c prefill/prefill_avx512_bf16.c common/gemm_avx512_bf16.c)
   bandattn_kernels(bandattn_soft_avx512_vnni avx512_vnni VEC AVX512 SOURCES ${integer_kernels}
                    FLAGS ${soft_flags} -DBA_VNNI)
   bandattn_kernels(bandattn_soft_avx_vnni avx_vnni VEC AVX2 SOURCES ${integer_kernels}

@@ -56,8 +56,8 @@ FAULTS = [
         "prefill_wide_head_wrong_stride",
         AVX2,
         "gemm_template.h",
-        ".b = b + d * width,",
-        ".b = b + d * STRIP_ROWS,",
+        ".b = b + (ptrdiff_t)d * vecs * VEC,",
+        ".b = b + (ptrdiff_t)d * STRIP_ROWS,",
     ),
     Fault(
         "prefill_mla_values_wrong_stride",
@@ -90,7 +90,7 @@ FAULTS = [
     Fault(
         "dropout_mask_misaligned",
         AVX2,
-        "dropout_mask.h",
+        "dropout_mask.c",
         "(at.start + (uint32_t)keys.begin) %",
         "(uint32_t)keys.begin %",
     ),
@@ -529,7 +529,7 @@ FAULTS = [
     Fault(
         "dropout_by_index",
         AVX2,
-        "dropout_mask.h",
+        "dropout_mask.c",
         "if (step->key_positions) at.start",
         "if (!step) at.start",
     ),

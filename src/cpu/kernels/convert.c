@@ -16,7 +16,7 @@ static void with_isa(narrow)(const ba_view *t, char *row, int n, const float *fr
 
 static void with_isa(dequantize)(const ba_rows *cache, int begin, int end, int n, float *panel,
                                  ptrdiff_t stride) {
-    with_isa(pack_cache_rows)(cache, begin, end, 0, n, panel, stride);
+    with_vec(ba_pack_cache_rows)(cache, begin, end, 0, n, panel, stride);
 }
 
 const ba_converter table_for_isa(ba_convert) = {with_isa(widen), with_isa(narrow),

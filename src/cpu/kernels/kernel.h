@@ -173,10 +173,12 @@ typedef struct ba_converter {
 
 /* Kernel sources are compiled once for each instruction set, which BA_ISA names. A function that is
  * not inlined is called NAME__VARIANT: search for NAME, and read in VARIANT what it was compiled
- * for. So a profile shows gemm_nn__avx2 or pv_pass__f16_rows4_avx512. */
+ * for. So a profile shows gemm_nn__vecs2_avx2 or pv_pass__f16_rows4_avx512. What kernels share is
+ * compiled once for each kind of vector, which VEC_ISA names. */
 #define BA_PASTE_(a, b) a##b
 #define BA_PASTE(a, b) BA_PASTE_(a, b)
 #define with_isa(name) BA_PASTE(name##__, BA_ISA)
+#define with_vec(name) BA_PASTE(name##__, VEC_ISA)
 #define with_variant(name, variant) BA_PASTE(name##__##variant##_, BA_ISA)
 #define table_for_isa(name) BA_PASTE(name##_, BA_ISA)
 

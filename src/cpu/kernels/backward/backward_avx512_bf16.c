@@ -9,16 +9,14 @@
 #include "cpu/kernels/backward/backward_template.h"
 
 #include "cpu/kernels/backward/backward_pairs.h"
-#include "cpu/kernels/common/gemm_template.h"
-
-INLINE vec multiply_add(vec a, vec b, vec c) { return multiply_add_pairs(a, b, c); }
+#include "cpu/kernels/common/gemm.h"
 
 static inline void with_isa(gemm)(float *c, const float *left, ptrdiff_t stride, index_range lines,
                                   const float *right, index_range depth, ptrdiff_t width, bool adds,
                                   prefetcher *ahead) {
-    with_isa(gemm_nn)(c + lines.begin * width, left + lines.begin * stride + depth.begin / 2,
-                      stride, lines.end - lines.begin, (depth.end - depth.begin) / 2,
-                      right + depth.begin / 2 * width, width, adds, ahead);
+    gemm_bf16(width)->nn(c + lines.begin * width, left + lines.begin * stride + depth.begin / 2,
+                         stride, lines.end - lines.begin, (depth.end - depth.begin) / 2,
+                         right + depth.begin / 2 * width, adds, ahead);
 }
 
 const ba_backward_kernel ba_backward_avx512_bf16 = {BACKWARD_KERNEL};

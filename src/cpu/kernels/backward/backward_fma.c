@@ -8,9 +8,7 @@
 #define CELL_VECS 1
 #define LEFT_TRANSPOSES
 #include "cpu/kernels/backward/backward_template.h"
-#include "cpu/kernels/common/gemm_template.h"
-
-INLINE vec multiply_add(vec a, vec b, vec c) { return vec_fma(a, b, c); }
+#include "cpu/kernels/common/gemm.h"
 
 INLINE void put_left(float *at, ptrdiff_t stride, int line, int depth,
                      vec cell[CELL_LINES][CELL_VECS]) {
@@ -25,9 +23,9 @@ INLINE void put_right(float *at, ptrdiff_t width, int depth, int lane,
 static inline void with_isa(gemm)(float *c, const float *left, ptrdiff_t stride, index_range lines,
                                   const float *right, index_range depth, ptrdiff_t width, bool adds,
                                   prefetcher *ahead) {
-    with_isa(gemm_nn)(c + lines.begin * width, left + lines.begin * stride + depth.begin, stride,
-                      lines.end - lines.begin, depth.end - depth.begin, right + depth.begin * width,
-                      width, adds, ahead);
+    gemm_f32(width)->nn(c + lines.begin * width, left + lines.begin * stride + depth.begin, stride,
+                        lines.end - lines.begin, depth.end - depth.begin,
+                        right + depth.begin * width, adds, ahead);
 }
 
 /* The left operand is broadcast, so it can be read either way. */
@@ -37,9 +35,9 @@ INLINE void gemm_left_transposed(float *c, const float *left, ptrdiff_t stride, 
     float ones[STRIP_ROWS];
     for (int i = 0; i < STRIP_ROWS; i++)
         ones[i] = 1;
-    with_isa(gemm_tn)(c + lines.begin * width, ones, left + depth.begin * stride + lines.begin,
-                      stride, lines.end - lines.begin, right + depth.begin * width,
-                      depth.end - depth.begin, width, ahead);
+    gemm_f32(width)->tn(c + lines.begin * width, ones, left + depth.begin * stride + lines.begin,
+                        stride, lines.end - lines.begin, right + depth.begin * width,
+                        depth.end - depth.begin, ahead);
 }
 
 const ba_backward_kernel table_for_isa(ba_backward) = {BACKWARD_KERNEL};

@@ -27,6 +27,13 @@ INLINE void put_right(float *at, ptrdiff_t width, int depth, int lane,
 
 enum { PATCH = CELL_VECS * VEC }; /* operands are padded with zeros to squares of this side */
 
+/* Unrolling gains only where it keeps a patch in registers. */
+#if CELL_VECS * CELL_VECS * VEC <= 16
+#define UNROLL_PATCH UNROLL
+#else
+#define UNROLL_PATCH _Pragma("GCC unroll 2")
+#endif
+
 INLINE ptrdiff_t padded(int channels) { return round_up(channels, BA_CHANNEL_PAD); }
 
 INLINE ptrdiff_t left_stride(int depth) { return panel_stride(round_up(depth, PATCH) / PER_WORD); }
@@ -45,23 +52,48 @@ typedef struct matrix {
 
 INLINE float *strip_at(matrix m, int lane) { return m.at + (ptrdiff_t)lane * m.depth / PER_WORD; }
 
-INLINE void load_patch(const ba_rows *rows, index_range given, int row, int channel, int channels,
-                       vec x[PATCH][CELL_VECS], const int32_t dtype) {
-    const bool whole = rows_are_dense(rows) && channel + PATCH <= channels;
-    UNROLL
+/* Pads a patch with zeros, for a tensor of any strides. */
+static __attribute__((noinline)) void with_isa(load_edge_patch)(const ba_rows *rows,
+                                                                index_range given, int row,
+                                                                int channel, int channels,
+                                                                vec x[PATCH][CELL_VECS]) {
+#pragma GCC unroll 1
     for (int i = 0; i < PATCH; i++) {
         const bool there = row + i >= given.begin && row + i < given.end && rows->at[row + i];
-        UNROLL
         for (int v = 0, e = channel; v < CELL_VECS; v++, e += VEC)
-            x[i][v] = !there || e >= channels ? vec_splat(0)
-                      : whole                 ? vec_load_as(row_at(rows, row + i, e), dtype)
-                                              : row_load(rows, row + i, e, channels - e);
+            x[i][v] =
+                there && e < channels ? row_load(rows, row + i, e, channels - e) : vec_splat(0);
     }
+}
+
+INLINE void load_patch(const ba_rows *rows, index_range given, int row, int channel, int channels,
+                       vec x[PATCH][CELL_VECS], const int32_t dtype) {
+    if (!dtype) {
+        vec edge[PATCH][CELL_VECS]; /* The address of x itself would keep it out of registers. */
+        with_isa(load_edge_patch)(rows, given, row, channel, channels, edge);
+        UNROLL_PATCH
+        for (int n = 0; n < PATCH * CELL_VECS; n++)
+            x[n / CELL_VECS][n % CELL_VECS] = edge[n / CELL_VECS][n % CELL_VECS];
+        return;
+    }
+    UNROLL_PATCH
+    for (int i = 0; i < PATCH; i++) {
+        UNROLL
+        for (int v = 0; v < CELL_VECS; v++)
+            x[i][v] = vec_load_as(dense_row_at(rows, row + i, channel + v * VEC, dtype), dtype);
+    }
+}
+
+INLINE bool has_whole_patch(const ba_rows *rows, index_range given, int row) {
+    bool whole = row >= given.begin && row + PATCH <= given.end;
+    for (int i = 0; whole && i < PATCH; i++)
+        whole = rows->at[row + i];
+    return whole;
 }
 
 INLINE void transpose_patch(vec x[PATCH][CELL_VECS]) {
     vec squares[CELL_VECS][CELL_VECS][VEC];
-    UNROLL
+    UNROLL_PATCH
     for (int n = 0; n < CELL_VECS * CELL_VECS; n++) {
         vec *square = squares[n % CELL_VECS][n / CELL_VECS];
         UNROLL
@@ -69,7 +101,7 @@ INLINE void transpose_patch(vec x[PATCH][CELL_VECS]) {
             square[i] = x[n / CELL_VECS * VEC + i][n % CELL_VECS];
         vec_transpose(square);
     }
-    UNROLL
+    UNROLL_PATCH
     for (int i = 0; i < PATCH; i++) {
         UNROLL
         for (int v = 0; v < CELL_VECS; v++)
@@ -79,7 +111,7 @@ INLINE void transpose_patch(vec x[PATCH][CELL_VECS]) {
 
 INLINE void put_patch(matrix to, int line, int across, vec x[PATCH][CELL_VECS]) {
     const int lane = across % STRIP_ROWS;
-    UNROLL
+    UNROLL_PATCH
     for (int i = 0; i < PATCH; i += CELL_LINES) {
         if (to.lanes)
             put_right(strip_at(to, across - lane), strip_width(to.lanes, across - lane), line + i,
@@ -95,15 +127,17 @@ static void with_isa(pack)(matrix to, const ba_rows *from, index_range given, in
                            bool transposed, float factor) {
     const ba_rows rows = *from;
     for (int row = given.begin / PATCH * PATCH; row < given.end; row += PATCH) {
-
+        const int whole =
+            has_whole_patch(&rows, given, row) ? dense_channels(&rows, channels, PATCH) : 0;
         for (int channel = 0; channel < channels; channel += PATCH) {
             vec x[PATCH][CELL_VECS];
-            WITH_FLOAT_TYPE(rows.dtype, load_patch, &rows, given, row, channel, channels, x);
+            const int32_t dtype = channel < whole ? rows.dtype : 0;
+            WITH_FLOAT_TYPE(dtype, load_patch, &rows, given, row, channel, channels, x);
             if (!transposed) {
                 put_patch(to, row, channel, x);
                 continue;
             }
-            UNROLL
+            UNROLL_PATCH
             for (int n = 0; n < PATCH * CELL_VECS; n++)
                 x[n / CELL_VECS][n % CELL_VECS] =
                     vec_mul(x[n / CELL_VECS][n % CELL_VECS], vec_splat(factor));

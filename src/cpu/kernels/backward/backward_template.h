@@ -88,7 +88,8 @@ static scratch with_isa(lay_out)(ba_arena *arena, int rows, int dim, int v_dim) 
 }
 
 INLINE scratch scratch_in(void *memory, const ba_tile *tile) {
-    return with_isa(lay_out)(&(ba_arena){memory, 0}, tile->rows, tile->dim, tile->v_dim);
+    ba_arena arena = ba_arena_at(memory);
+    return with_isa(lay_out)(&arena, tile->rows, tile->dim, tile->v_dim);
 }
 
 static size_t with_isa(scratch_bytes)(int dim, int v_dim) {
@@ -265,7 +266,7 @@ with_isa(differentiate)(const ba_tile *tile, const ba_step *step, const ba_backw
         fill_padding(c, keys, all, scores, -INFINITY);
         if (has.capped) fill_padding(c, keys, all, s->cap_slopes + c.lane, 0);
         if (has.dropped)
-            with_isa(generate_dropout_mask)(step, c.row, all, s->keep + c.lane, c.width);
+            with_vec(ba_generate_dropout_mask)(step, c.row, all, s->keep + c.lane, c.width);
     }
     for (column c = strip; c.lane < c.width; c.row += PATCH, c.lane += PATCH) {
         if (has.capped || has.dropped || has.to_mask)

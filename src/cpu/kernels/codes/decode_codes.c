@@ -316,8 +316,8 @@ INLINE stream stream_of_next(const ba_tile *tile, const ba_prefetch_list *lists,
 }
 
 static void with_isa(decode_step)(const ba_tile *tile, const ba_step *step) {
-    if (!step->scratch) __builtin_unreachable(); /* Only an arena that measures has none. */
-    const scratch s = lay_out(&(ba_arena){step->scratch, 0}, tile->rows, tile->dim, tile->v_dim);
+    ba_arena arena = ba_arena_at(step->scratch);
+    const scratch s = lay_out(&arena, tile->rows, tile->dim, tile->v_dim);
     const index_range keys = round_out((index_range){step->begin, step->end}, SLAB);
     ba_prefetch_list lists[STREAM_LISTS];
     list_stream(tile, step, lists);

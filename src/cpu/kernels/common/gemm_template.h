@@ -1,11 +1,12 @@
 /* Template: the GEMM micro-kernel of the transposed layout. It broadcasts the elements of A, and
  * loads whole vectors of a strip from B.
  *
- * Its one parameter is the function multiply_add, which the including file defines. */
+ * The including file names a table of gemm.h as GEMM_TABLE, and after the include defines
+ * multiply_add. */
 #ifndef BA_CPU_GEMM_TEMPLATE_H
 #define BA_CPU_GEMM_TEMPLATE_H
 
-#include "cpu/kernels/common/strip.h"
+#include "cpu/kernels/common/gemm.h"
 
 /* c + a * b, where a 32-bit lane of a and of b is one f32, or a pair of bf16 to be dotted. */
 INLINE vec multiply_add(vec a, vec b, vec c);
@@ -69,38 +70,28 @@ INLINE void multiply_vecs(const gemm_args *p, const int vecs) {
         if (left == lines) micro_kernel(p, line, lines, vecs);
 }
 
-INLINE void multiply(const gemm_args *p, ptrdiff_t width) {
-    UNROLL
-    for (int vecs = 1; vecs <= STRIP_VECS; vecs++)
-        if (width == (ptrdiff_t)vecs * VEC) multiply_vecs(p, vecs);
-}
-
-/* C = A B or C += A B, where A's lines lie `stride` apart and have `words` each: S^T = K Q^T. */
-static __attribute__((noinline)) void with_isa(gemm_nn)(float *c, const float *a, ptrdiff_t stride,
-                                                        int lines, int words, const float *b,
-                                                        ptrdiff_t width, bool adds,
-                                                        prefetcher *ahead) {
+INLINE void gemm_nn_strip(float *c, const float *a, ptrdiff_t stride, int lines, int words,
+                          const float *b, bool adds, prefetcher *ahead, const int vecs) {
     float ones[STRIP_ROWS];
-    for (int i = 0; i < STRIP_ROWS; i++)
+    for (int i = 0; i < vecs * VEC; i++)
         ones[i] = 1;
     for (int d = 0; d < words; d += BA_DEPTH) {
         const gemm_args p = {.c = c,
                              .a = a + d,
-                             .b = b + d * width,
+                             .b = b + (ptrdiff_t)d * vecs * VEC,
                              .a_line = stride,
                              .a_depth = 1,
                              .lines = lines,
                              .depth = min_int(BA_DEPTH, words - d),
                              .rescale = d || adds ? ones : NULL,
                              .ahead = ahead};
-        multiply(&p, width);
+        multiply_vecs(&p, vecs);
     }
 }
 
-/* O^T = diag(rescale) O^T + V^T P^T, over `depth` lines of V and of the weights. */
-static __attribute__((noinline, nonnull, unused)) void
-with_isa(gemm_tn)(float *out, const float *rescale, const float *v, ptrdiff_t v_stride, int v_dim,
-                  const float *weights, int depth, ptrdiff_t width, prefetcher *ahead) {
+INLINE void gemm_tn_strip(float *out, const float *rescale, const float *v, ptrdiff_t v_stride,
+                          int v_dim, const float *weights, int depth, prefetcher *ahead,
+                          const int vecs) {
     const gemm_args p = {.c = out,
                          .a = v,
                          .b = weights,
@@ -110,11 +101,27 @@ with_isa(gemm_tn)(float *out, const float *rescale, const float *v, ptrdiff_t v_
                          .depth = depth,
                          .rescale = rescale,
                          .ahead = ahead};
-    multiply(&p, width);
+    multiply_vecs(&p, vecs);
 }
 
-INLINE int gemm_prefetch_calls(int keys, int words, int v_dim) {
-    return (keys * ((words + BA_DEPTH - 1) / BA_DEPTH) + v_dim) / 7 + 1; /* a low estimate */
-}
+/* Each width has functions of its own. Together they make the compiler spill accumulators. */
+#define DEFINE_PRODUCTS(n)                                                                      \
+    static void with_variant(gemm_nn, vecs##n)(float *c, const float *a, ptrdiff_t stride,      \
+                                               int lines, int words, const float *b, bool adds, \
+                                               prefetcher *ahead) {                             \
+        if ((n) <= STRIP_VECS) gemm_nn_strip(c, a, stride, lines, words, b, adds, ahead, n);    \
+    }                                                                                           \
+    static __attribute__((nonnull)) void with_variant(gemm_tn, vecs##n)(                        \
+        float *out, const float *rescale, const float *v, ptrdiff_t v_stride, int v_dim,        \
+        const float *weights, int depth, prefetcher *ahead) {                                   \
+        if ((n) <= STRIP_VECS)                                                                  \
+            gemm_tn_strip(out, rescale, v, v_stride, v_dim, weights, depth, ahead, n);          \
+    }
+#define LIST_PRODUCTS(n) [n] = {with_variant(gemm_nn, vecs##n), with_variant(gemm_tn, vecs##n)},
+#define EACH_WIDTH(X) X(1) X(2) X(3) X(4)
+_Static_assert(STRIP_VECS <= 4, "EACH_WIDTH lacks a width");
+
+EACH_WIDTH(DEFINE_PRODUCTS)
+const gemm_products GEMM_TABLE[] = {EACH_WIDTH(LIST_PRODUCTS)};
 
 #endif

@@ -105,6 +105,13 @@ INLINE bool vec_pair_order(vec *x, int32_t dtype) {
     return false;
 }
 
+static __attribute__((noinline, unused)) void
+with_isa(scatter)(char *to, const float *from, ptrdiff_t stride, int32_t dtype, int n) {
+#pragma GCC unroll 1
+    for (int e = 0; e < min_int(n, VEC); e++)
+        ba_store_real(to + e * stride, dtype, from[e]);
+}
+
 /* Stores the first n lanes, at most VEC. */
 INLINE void store_elements(char *p, ptrdiff_t stride, int32_t dtype, int n, vec v) {
     if (n >= VEC && stride == ba_dtype_size(dtype)) {
@@ -113,8 +120,7 @@ INLINE void store_elements(char *p, ptrdiff_t stride, int32_t dtype, int n, vec 
     }
     float lanes[VEC];
     vec_store(lanes, v);
-    for (int lane = 0; lane < min_int(n, VEC); lane++)
-        ba_store_real(p + lane * stride, dtype, lanes[lane]);
+    with_isa(scatter)(p, lanes, stride, dtype, n);
 }
 
 INLINE void row_store(const ba_rows *rows, int i, int e, int n, vec v) {

@@ -13,7 +13,7 @@ INLINE vec load_words(const ba_rows *rows, int row, int e, int n, vec factor) {
 
 INLINE void pack_words(const ba_rows *rows, int keys, int e, int n, float *panel,
                        ptrdiff_t stride) {
-    with_isa(pack_cache_rows)(rows, 0, keys, e, n, panel, stride);
+    with_vec(ba_pack_cache_rows)(rows, 0, keys, e, n, panel, stride);
 }
 
 INLINE int32_t direct_type(const ba_rows *rows) {

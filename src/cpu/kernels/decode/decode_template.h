@@ -35,7 +35,8 @@ static void with_isa(decode_step)(const ba_tile *tile, const ba_step *given) {
         step = &of_codes;
     }
 
-    scratch s = lay_out(&(ba_arena){step->scratch, 0}, tile->rows, tile->dim, tile->v_dim);
+    ba_arena arena = ba_arena_at(step->scratch);
+    scratch s = lay_out(&arena, tile->rows, tile->dim, tile->v_dim);
     const index_range keys = round_out((index_range){step->begin, step->end}, 2 * VEC);
     list_stream(tile, step, s.lists);
     if (uses_dots(tile))

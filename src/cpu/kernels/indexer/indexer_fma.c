@@ -2,7 +2,7 @@
  *
  * It uses the prefill kernel's micro-kernel with the operands exchanged: a strip is keys, and the
  * heads of a query are broadcast. The sum over the heads then needs no reduction across lanes. */
-#include "cpu/kernels/common/gemm_template.h"
+#include "cpu/kernels/common/gemm.h"
 #include "cpu/kernels/decode/row_softmax.h"
 #include "cpu/kernels/indexer/indexer_kernel.h"
 
@@ -10,8 +10,6 @@ _Static_assert(BLOCK_KEYS == BA_INDEXER_BLOCK && BLOCK_KEYS % STRIP_ROWS == 0,
                "a block must be whole strips");
 
 enum { HEADS_AT_ONCE = 24 }; /* whole tiles of every micro-kernel, whose results stay in L1 */
-
-INLINE vec multiply_add(vec a, vec b, vec c) { return vec_fma(a, b, c); }
 
 typedef struct scratch {
     float dots[HEADS_AT_ONCE * STRIP_ROWS];
@@ -38,8 +36,9 @@ INLINE void score_strip(const ba_indexer_operands *o, ptrdiff_t token, int dim, 
     vec sum[STRIP_VECS] = {0};
     for (int first = 0; first < o->group; first += HEADS_AT_ONCE) {
         const int heads = min_int(HEADS_AT_ONCE, o->group - first);
-        with_isa(gemm_nn)(s->dots, queries + first * o->stride, o->stride, heads, dim, s->keys,
-                          STRIP_ROWS, false, ahead);
+        gemm_f32(STRIP_ROWS)
+            ->nn(s->dots, queries + first * o->stride, o->stride, heads, dim, s->keys, false,
+                 ahead);
         for (ptrdiff_t h = 0; h < heads; h++) {
             UNROLL
             for (ptrdiff_t v = 0; v < STRIP_VECS; v++)

@@ -7,13 +7,11 @@
 #ifdef BA_VEC_AVX512
 #define STRIP_VECS 3
 #endif
-#include "cpu/kernels/common/gemm_template.h"
+#include "cpu/kernels/common/gemm.h"
 #include "cpu/kernels/int16/gemm_words.h"
 #include "cpu/kernels/int16/round_weights.h"
 #include "cpu/kernels/prefill/prefill_template.h"
 #include "runtime/arena.h"
-
-INLINE vec multiply_add(vec a, vec b, vec c) { return vec_fma(a, b, c); }
 
 /* Keys or values in f32, which are packed only once a strip needs them. */
 typedef struct float_panel {
@@ -88,8 +86,8 @@ INLINE void pack_kv(const ba_tile *tile, const ba_step *step, const ba_rows *k, 
 
 INLINE const float *floats_from(const ba_step *step, float_panel *panel, int key) {
     if (!panel->is_packed)
-        with_isa(pack_cache_rows)(&panel->cache, step->begin, step->end, 0, panel->channels,
-                                  panel->rows, panel_stride(panel->channels));
+        with_vec(ba_pack_cache_rows)(&panel->cache, step->begin, step->end, 0, panel->channels,
+                                     panel->rows, panel_stride(panel->channels));
     panel->is_packed = true;
     return panel->rows + key * panel_stride(panel->channels);
 }
@@ -99,9 +97,9 @@ INLINE const float *floats_from(const ba_step *step, float_panel *panel, int key
 INLINE void dots_in_f32(const ba_tile *tile, const ba_step *step, const strip_queries *q,
                         ptrdiff_t width, index_range keys, float *to, prefetcher *ahead) {
     scratch *s = step->scratch;
-    with_isa(gemm_nn)(to + keys.begin * width, floats_from(step, &s->float_keys, keys.begin),
-                      panel_stride(tile->dim), keys.end - keys.begin, tile->dim, q->floats, width,
-                      false, ahead);
+    gemm_f32(width)->nn(to + keys.begin * width, floats_from(step, &s->float_keys, keys.begin),
+                        panel_stride(tile->dim), keys.end - keys.begin, tile->dim, q->floats, false,
+                        ahead);
 }
 
 /* Replaces each dot product whose |q| |k| reaches the limit. A run of keys goes on over short gaps,
@@ -162,8 +160,8 @@ static __attribute__((noinline)) void with_isa(add_dominant)(const ba_tile *tile
     for (int n = 0; n < w->dominant_count; n++) {
         const int key = w->dominant[n].key;
         if (!n || key != w->dominant[n - 1].key)
-            with_isa(pack_cache_rows)(&s->float_values.cache, key, key + 1, 0, tile->v_dim, value,
-                                      0);
+            with_vec(ba_pack_cache_rows)(&s->float_values.cache, key, key + 1, 0, tile->v_dim,
+                                         value, 0);
         float *to = acc + w->dominant[n].lane;
         for (int e = 0; e < tile->v_dim; e++)
             to[e * width] = fmaf(w->dominant[n].weight, value[e], to[e * width]);
@@ -180,9 +178,9 @@ INLINE void accumulate(const ba_tile *tile, const ba_step *step, column strip, i
     if (w->has_row_in_f32 || s->block.has_value_in_f32)
         own = with_isa(weights_in_f32)(s->scores, strip.width, keys, &s->block, w, s->in_f32);
     if (own.begin < own.end) {
-        with_isa(gemm_tn)(acc, w->rescale, floats_from(step, &s->float_values, own.begin), stride,
-                          tile->v_dim, s->in_f32 + own.begin * strip.width, own.end - own.begin,
-                          strip.width, ahead);
+        gemm_f32(strip.width)
+            ->tn(acc, w->rescale, floats_from(step, &s->float_values, own.begin), stride,
+                 tile->v_dim, s->in_f32 + own.begin * strip.width, own.end - own.begin, ahead);
         if (!w->has_codes) return;
         for (int lane = 0; lane < strip.width; lane += VEC)
             vec_store(w->rescale + lane, vec_splat(1));

@@ -80,7 +80,7 @@ INLINE void widen_bundle(const ba_step *step, ba_rows cache, int channels, bundl
         memset(b.rows, 0, sizeof(float) * BUNDLE_KEYS * (size_t)b.stride);
     cache.at += b.first;
     if (cache.scale.at) cache.scale.at += b.first;
-    with_isa(pack_cache_rows)(&cache, begin, end, 0, channels, b.rows, b.stride);
+    with_vec(ba_pack_cache_rows)(&cache, begin, end, 0, channels, b.rows, b.stride);
 }
 
 /* The loops over a bundle take VEC keys side by side, and a transposition then gives each a lane.

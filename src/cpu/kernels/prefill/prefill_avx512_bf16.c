@@ -1,12 +1,10 @@
 /* The prefill kernel with VDPBF16PS, which does two products in each lane. AMD's cores run it at
  * the rate of an FMA. On Intel's it is slower than converting to f32, and is not used. */
-#include "cpu/kernels/common/gemm_template.h"
+#include "cpu/kernels/common/gemm.h"
 #include "cpu/kernels/prefill/prefill_template.h"
 #include "cpu/kernels/simd/pairs_avx512.h"
 
 enum { BLOCK_KEYS = 128 };
-
-INLINE vec multiply_add(vec a, vec b, vec c) { return multiply_add_pairs(a, b, c); }
 
 typedef struct scratch {
     float scores[BLOCK_KEYS * STRIP_ROWS];
@@ -86,18 +84,18 @@ INLINE void attend(const ba_tile *tile, const ba_step *step, int row, index_rang
     const index_range all = round_out(keys, 2);
     const int words = words_of(tile->dim), first_pair = all.begin / 2;
     float rescale[STRIP_ROWS];
-    with_isa(gemm_nn)(
-        s->scores + keys.begin * strip.width, s->keys + keys.begin * panel_stride(words),
-        panel_stride(words), keys.end - keys.begin, words,
-        (const float *)step->queries + queries_offset(tile, strip), strip.width, false, ahead);
+    gemm_bf16(strip.width)
+        ->nn(s->scores + keys.begin * strip.width, s->keys + keys.begin * panel_stride(words),
+             panel_stride(words), keys.end - keys.begin, words,
+             (const float *)step->queries + queries_offset(tile, strip), false, ahead);
     for (column c = strip; c.lane < c.width; c.row += VEC, c.lane += VEC)
         vec_store(rescale + c.lane,
                   with_isa(softmax_column)(tile, step, c, keys, round_out(keys, BA_WEIGHT_SUMS),
                                            s->bias, s->scores + c.lane));
-    with_isa(gemm_tn)(step->state.acc + column_offset(strip, tile->v_dim), rescale,
-                      values_of(tile, s) + first_pair * panel_stride(tile->v_dim),
-                      panel_stride(tile->v_dim), tile->v_dim, s->scores + first_pair * strip.width,
-                      all.end / 2 - first_pair, strip.width, ahead);
+    gemm_bf16(strip.width)
+        ->tn(step->state.acc + column_offset(strip, tile->v_dim), rescale,
+             values_of(tile, s) + first_pair * panel_stride(tile->v_dim), panel_stride(tile->v_dim),
+             tile->v_dim, s->scores + first_pair * strip.width, all.end / 2 - first_pair, ahead);
 }
 
 const ba_kernel ba_prefill_avx512_bf16 = {

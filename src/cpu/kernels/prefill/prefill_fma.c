@@ -8,12 +8,10 @@
 #endif
 #include "cpu/kernels/common/cache_rows.h"
 #include "cpu/kernels/common/dropout_mask.h"
-#include "cpu/kernels/common/gemm_template.h"
+#include "cpu/kernels/common/gemm.h"
 #include "cpu/kernels/prefill/prefill_template.h"
 
 enum { BLOCK_KEYS = 128 };
-
-INLINE vec multiply_add(vec a, vec b, vec c) { return vec_fma(a, b, c); }
 
 typedef struct scratch {
     float scores[BLOCK_KEYS * STRIP_ROWS];
@@ -35,11 +33,11 @@ INLINE float *bias_of(const ba_step *step) { return ((scratch *)step->scratch)->
 
 INLINE void pack_kv(const ba_tile *tile, const ba_step *step, const ba_rows *k, const ba_rows *v) {
     scratch *s = step->scratch;
-    with_isa(pack_cache_rows)(k, step->begin, step->end, 0, tile->dim, s->keys,
-                              panel_stride(tile->dim));
+    with_vec(ba_pack_cache_rows)(k, step->begin, step->end, 0, tile->dim, s->keys,
+                                 panel_stride(tile->dim));
     if (!tile->v_in_k)
-        with_isa(pack_cache_rows)(v, step->begin, step->end, 0, tile->v_dim, values_of(tile, s),
-                                  panel_stride(tile->v_dim));
+        with_vec(ba_pack_cache_rows)(v, step->begin, step->end, 0, tile->v_dim, values_of(tile, s),
+                                     panel_stride(tile->v_dim));
 }
 
 /* Turns dot products into weights, in place. Returns the rescale factor for the accumulator. */
@@ -78,15 +76,16 @@ INLINE void attend(const ba_tile *tile, const ba_step *step, int row, index_rang
     const ptrdiff_t v_stride = tile->v_in_k ? k_stride : panel_stride(tile->v_dim);
     const int count = keys.end - keys.begin;
     float rescale[STRIP_ROWS], *scores = s->scores + keys.begin * strip.width;
-    with_isa(gemm_nn)(scores, s->keys + keys.begin * k_stride, k_stride, count, tile->dim,
-                      (const float *)step->queries + column_offset(strip, tile->dim), strip.width,
-                      false, ahead);
+    gemm_f32(strip.width)
+        ->nn(scores, s->keys + keys.begin * k_stride, k_stride, count, tile->dim,
+             (const float *)step->queries + column_offset(strip, tile->dim), false, ahead);
     for (column c = strip; c.lane < c.width; c.row += VEC, c.lane += VEC)
         vec_store(rescale + c.lane,
                   with_isa(softmax_column)(tile, step, c, keys, s->bias, s->scores + c.lane));
-    with_isa(gemm_tn)(step->state.acc + column_offset(strip, tile->v_dim), rescale,
-                      (tile->v_in_k ? s->keys : values_of(tile, s)) + keys.begin * v_stride,
-                      v_stride, tile->v_dim, scores, count, strip.width, ahead);
+    gemm_f32(strip.width)
+        ->tn(step->state.acc + column_offset(strip, tile->v_dim), rescale,
+             (tile->v_in_k ? s->keys : values_of(tile, s)) + keys.begin * v_stride, v_stride,
+             tile->v_dim, scores, count, ahead);
 }
 
 static void with_isa(pack_queries)(const ba_tile *tile, const ba_rows *q, void *packed) {

@@ -1,5 +1,6 @@
 /* The thin layer under the vector kernels. Each instruction set's header defines:
  *
+ *   VEC_ISA                   its name
  *   vec, VEC                  VEC lanes of f32
  *   vec_max(a, b), vec_min    NaN if b is; if only a is, NaN or b
  *   vec_if_less(a, b, x, y)   a < b ? x : y

@@ -4,6 +4,7 @@
 
 #include <immintrin.h>
 
+#define VEC_ISA avx2
 #define VEC 8
 #define STRIP_VECS 2
 #define STRIP_ACCUMULATORS 12

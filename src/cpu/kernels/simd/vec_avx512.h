@@ -4,6 +4,7 @@
 
 #include <immintrin.h>
 
+#define VEC_ISA avx512
 #define VEC 16
 #ifndef STRIP_VECS
 #define STRIP_VECS 4

@@ -4,6 +4,7 @@
 
 #include <arm_neon.h>
 
+#define VEC_ISA neon
 #define VEC 4
 #ifndef STRIP_VECS
 #define STRIP_VECS 4

@@ -2,6 +2,7 @@
 #ifndef BA_CPU_VEC_PORTABLE_H
 #define BA_CPU_VEC_PORTABLE_H
 
+#define VEC_ISA portable
 #define VEC 4
 #define STRIP_VECS 2          /* vectors of rows in a strip of the prefill kernel */
 #define STRIP_ACCUMULATORS 8  /* the accumulators that it holds in registers */
