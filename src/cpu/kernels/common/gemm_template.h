@@ -70,8 +70,8 @@ INLINE void multiply_vecs(const gemm_args *p, const int vecs) {
         if (left == lines) micro_kernel(p, line, lines, vecs);
 }
 
-INLINE void gemm_nn_strip(float *c, const float *a, ptrdiff_t stride, int lines, int words,
-                          const float *b, bool adds, prefetcher *ahead, const int vecs) {
+INLINE void gemm_nn(float *c, const float *a, ptrdiff_t stride, int lines, int words,
+                    const float *b, bool adds, prefetcher *ahead, const int vecs) {
     float ones[STRIP_ROWS];
     for (int i = 0; i < vecs * VEC; i++)
         ones[i] = 1;
@@ -89,9 +89,8 @@ INLINE void gemm_nn_strip(float *c, const float *a, ptrdiff_t stride, int lines,
     }
 }
 
-INLINE void gemm_tn_strip(float *out, const float *rescale, const float *v, ptrdiff_t v_stride,
-                          int v_dim, const float *weights, int depth, prefetcher *ahead,
-                          const int vecs) {
+INLINE void gemm_tn(float *out, const float *rescale, const float *v, ptrdiff_t v_stride, int v_dim,
+                    const float *weights, int depth, prefetcher *ahead, const int vecs) {
     const gemm_args p = {.c = out,
                          .a = v,
                          .b = weights,
@@ -109,13 +108,13 @@ INLINE void gemm_tn_strip(float *out, const float *rescale, const float *v, ptrd
     static void with_variant(gemm_nn, vecs##n)(float *c, const float *a, ptrdiff_t stride,      \
                                                int lines, int words, const float *b, bool adds, \
                                                prefetcher *ahead) {                             \
-        if ((n) <= STRIP_VECS) gemm_nn_strip(c, a, stride, lines, words, b, adds, ahead, n);    \
+        if ((n) <= STRIP_VECS) gemm_nn(c, a, stride, lines, words, b, adds, ahead, n);          \
     }                                                                                           \
     static __attribute__((nonnull)) void with_variant(gemm_tn, vecs##n)(                        \
         float *out, const float *rescale, const float *v, ptrdiff_t v_stride, int v_dim,        \
         const float *weights, int depth, prefetcher *ahead) {                                   \
         if ((n) <= STRIP_VECS)                                                                  \
-            gemm_tn_strip(out, rescale, v, v_stride, v_dim, weights, depth, ahead, n);          \
+            gemm_tn(out, rescale, v, v_stride, v_dim, weights, depth, ahead, n);                \
     }
 #define LIST_PRODUCTS(n) [n] = {with_variant(gemm_nn, vecs##n), with_variant(gemm_tn, vecs##n)},
 #define EACH_WIDTH(X) X(1) X(2) X(3) X(4)
