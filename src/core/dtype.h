@@ -48,8 +48,9 @@ BA_INLINE float ba_from_bf16(uint16_t h) { return ba_float_of_bits((uint32_t)h <
 
 BA_INLINE uint16_t ba_to_bf16(float x) {
     const uint32_t bits = ba_bits_of_float(x);
-    if (x != x) return (uint16_t)(bits >> 16 | 0x40); /* rounding could carry a NaN to infinity */
-    return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+    /* Rounding could carry a NaN to infinity. Both are computed, or hipcc would branch. */
+    const uint32_t quiet = bits | 0x400000, rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return (uint16_t)((x != x ? quiet : rounded) >> 16);
 }
 
 /* Neither f16 conversion forms an f32 subnormal, so both are exact when those are flushed. */
