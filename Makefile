@@ -63,11 +63,11 @@ test-onnx-abi: onnxruntime-headers
 build/llama-cpp-python: | build/hosts/llama.cpp-6191/bin
 	micromamba create -q -y --no-deps -p $(CURDIR)/$@ -c conda-forge 'llama-cpp-python=0.3.16=py311*'
 
-# uv unpacks torch's 6 GB in half of pip's time.
+# uv unpacks torch's 5 GB in half of pip's time. No test here uses Triton, which is 1 GB more.
 .venv/ready: requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q $$(grep ^uv== $<)
-	$(BIN)/uv pip install -q --no-cache --python .venv -r $<
+	echo triton | $(BIN)/uv pip install -q --no-cache --python .venv --excludes - -r $<
 	@touch $@
 
 python: .venv/ready

@@ -92,8 +92,9 @@ def built_in(folder):
 
 
 def check_in_a_new_environment(folder, requirement):
-    run(sys.executable, "-m", "venv", folder)
-    run(folder / "bin/pip", "install", requirement, **built_in(folder.parent))
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    pip = sys.executable, "-m", "pip", "--python", folder
+    run(*pip, "install", requirement, **built_in(folder.parent))
     assert run(folder / "bin/python", "-I", Path(__file__).with_name("smoke.py")) == "pthreads"
     facts = dict(
         line.split(maxsplit=1) for line in run(folder / "bin/bandattn", "info").splitlines()

@@ -14,8 +14,8 @@ def test_kernel_functions_name_their_source_and_instruction_set():
     assert objects
     for path in objects:
         isa = path.relative_to(OBJECTS).parts[0].removeprefix("bandattn_").removesuffix(".dir")
-        # Helpers from src/core start with ba_, and are the same code in every kernel.
-        functions = re.findall(r" [tT] (?!ba_)(\w+)", run("nm", path))
+        # Helpers from src/core start with ba_ and have no variant, being the same in every kernel.
+        functions = re.findall(r" [tT] (ba_\w+__\w+|(?!ba_)\w+)", run("nm", path))
         assert functions
         assert not [f for f in functions if not f.endswith(isa)], path
         assert not [f for f in functions if f.partition("__")[0] not in defined], path

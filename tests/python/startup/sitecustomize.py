@@ -8,5 +8,5 @@ import sys
 # process that only imports them is spent looking for cycles among those, at first and at the exit.
 gc.set_threshold(1_000_000, 20, 100)
 atexit.register(gc.freeze)
-# Triton would then report leaks on stderr. It only compiles for GPUs, which these tests do not use.
+# If Triton is installed, it would then report leaks on stderr. These tests use no GPU.
 sys.modules["triton"] = None

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import bandattn
+import bandattn.ops  # before the fork, or each rank would import the compiler
 from bandattn.distributed import (
     balanced_layout,
     contiguous_layout,
