@@ -17,14 +17,6 @@
 #define BA_INLINE static inline
 #endif
 
-/* For a question about a type or a format, which kernels ask of constants. Unless GCC inlines it at
- * once, it carries the code for every answer through most of its passes. */
-#if defined(__CUDACC__) || defined(__HIP__)
-#define BA_FOLDED BA_INLINE
-#else
-#define BA_FOLDED static inline __attribute__((always_inline))
-#endif
-
 #ifdef __cplusplus
 #define BA_ZEROS \
     {}

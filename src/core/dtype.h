@@ -13,7 +13,7 @@
 
 #define BA_CASE_OF(name, id, ...) case id:
 
-BA_FOLDED int ba_dtype_size(int32_t dtype) {
+BA_INLINE int ba_dtype_size(int32_t dtype) {
     switch (dtype) {
     case BANDATTN_BOOL:
     case BANDATTN_I8:

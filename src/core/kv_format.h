@@ -32,7 +32,7 @@ typedef struct ba_kv_format {
     float largest_code;
 } ba_kv_format;
 
-BA_FOLDED ba_kv_format ba_format_of(int32_t id) {
+BA_INLINE ba_kv_format ba_format_of(int32_t id) {
 #define BA_ELEMENT_CASE(name, its_id, ...)                    \
     case its_id: {                                            \
         const ba_kv_format format = {its_id, 1, __VA_ARGS__}; \
@@ -55,9 +55,9 @@ BA_FOLDED ba_kv_format ba_format_of(int32_t id) {
 #undef BA_BLOCK_CASE
 }
 
-BA_FOLDED bool ba_takes_scale(int32_t id) { return ba_format_of(id).largest_code != 0; }
-BA_FOLDED bool ba_has_blocks(int32_t id) { return ba_format_of(id).channels > 1; }
-BA_FOLDED bool ba_is_quantized(int32_t id) { return ba_takes_scale(id) || ba_has_blocks(id); }
+BA_INLINE bool ba_takes_scale(int32_t id) { return ba_format_of(id).largest_code != 0; }
+BA_INLINE bool ba_has_blocks(int32_t id) { return ba_format_of(id).channels > 1; }
+BA_INLINE bool ba_is_quantized(int32_t id) { return ba_takes_scale(id) || ba_has_blocks(id); }
 
 /* The scale that maps a row's largest magnitude to the format's largest code. If `scale_type` has
  * no normal number so small, the scale is rounded up, since else the row would be clipped or lost.
@@ -71,7 +71,7 @@ BA_INLINE float ba_row_scale(int32_t id, int32_t scale_type, float largest) {
 }
 
 /* The bytes of so many channels in whole blocks, if the elements lie together. */
-BA_FOLDED int ba_row_bytes(int32_t id, int channels) {
+BA_INLINE int ba_row_bytes(int32_t id, int channels) {
     const ba_kv_format format = ba_format_of(id);
     return (format.channels == 1 ? channels : channels / BA_BLOCK_CHANNELS) * format.bytes;
 }

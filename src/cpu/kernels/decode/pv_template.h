@@ -69,17 +69,11 @@ INLINE void pv_pass(const value_pass *p, stream *given, const int rows, const in
     *given = ahead;
 }
 
-#define DEFINE_PV_PASS(rows, name)                                                      \
+#define DEFINE_PV_PASS(rows, name, type)                                                \
     static void MICRO_KERNEL(rows, pv_pass, name)(const value_pass *p, stream *ahead) { \
-        if ((rows) <= VALUE_ROWS) pv_pass_##name(p, ahead, rows);                       \
+        if ((rows) <= VALUE_ROWS) WITH_SCALING(&p->v, type, pv_pass, p, ahead, rows);   \
     }
-/* The function in between lets the compiler drop the other formats once, and not for each count of
- * rows. */
-#define DEFINE_PV_PASSES(name, type, ...)                                            \
-    INLINE void pv_pass_##name(const value_pass *p, stream *ahead, const int rows) { \
-        WITH_SCALING(&p->v, type, pv_pass, p, ahead, rows);                          \
-    }                                                                                \
-    UP_TO_12_ROWS(DEFINE_PV_PASS, name)
+#define DEFINE_PV_PASSES(name, type, ...) UP_TO_12_ROWS(DEFINE_PV_PASS, name, type)
 #define LIST_PV_PASSES(name, type, ...) [type] = {UP_TO_12_ROWS(TABLE_ENTRY, pv_pass, name)},
 DIRECT_TYPES(DEFINE_PV_PASSES)
 

@@ -86,15 +86,11 @@ INLINE void qk_dot_pass(const dot_pass *given, stream *given_stream, const int r
     *given_stream = ahead;
 }
 
-#define DEFINE_DOT_PASS(rows, name)                                                       \
+#define DEFINE_DOT_PASS(rows, name, type)                                                 \
     static void MICRO_KERNEL(rows, qk_dot_pass, name)(const dot_pass *p, stream *ahead) { \
-        if ((rows) <= DOT_ROWS) qk_dot_pass_##name(p, ahead, rows);                       \
+        if ((rows) <= DOT_ROWS) WITH_SCALING(&p->k, type, qk_dot_pass, p, ahead, rows);   \
     }
-#define DEFINE_DOT_PASSES(name, type, ...)                                             \
-    INLINE void qk_dot_pass_##name(const dot_pass *p, stream *ahead, const int rows) { \
-        WITH_SCALING(&p->k, type, qk_dot_pass, p, ahead, rows);                        \
-    }                                                                                  \
-    UP_TO_6_ROWS(DEFINE_DOT_PASS, name)
+#define DEFINE_DOT_PASSES(name, type, ...) UP_TO_6_ROWS(DEFINE_DOT_PASS, name, type)
 #define LIST_DOT_PASSES(name, type, ...) [type] = {UP_TO_6_ROWS(TABLE_ENTRY, qk_dot_pass, name)},
 DIRECT_TYPES(DEFINE_DOT_PASSES)
 
