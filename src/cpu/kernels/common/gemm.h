@@ -4,6 +4,8 @@
 
 #include "cpu/kernels/common/strip.h"
 
+_Static_assert(STRIP_VECS <= 4, "EACH_WIDTH in gemm_template.h lacks this width");
+
 typedef struct gemm_products {
     /* C = A B or C += A B, where A's lines lie `stride` apart and have `words` each: S^T = K Q^T.
      */

@@ -118,7 +118,6 @@ INLINE void gemm_tn(float *out, const float *rescale, const float *v, ptrdiff_t 
     }
 #define LIST_PRODUCTS(n) [n] = {with_variant(gemm_nn, vecs##n), with_variant(gemm_tn, vecs##n)},
 #define EACH_WIDTH(X) X(1) X(2) X(3) X(4)
-_Static_assert(STRIP_VECS <= 4, "EACH_WIDTH lacks a width");
 
 EACH_WIDTH(DEFINE_PRODUCTS)
 const gemm_products GEMM_TABLE[] = {EACH_WIDTH(LIST_PRODUCTS)};
